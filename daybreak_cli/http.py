@@ -84,7 +84,11 @@ def parse_url(url: str, flag: str = "--url") -> ServerAddress:
 
 
 def resolve_api_key(url: str, api_key: str | None, flag: str = "--url") -> str | None:
-    """Return the given API key, or else the generated one if `url` is this user's own local server."""
+    """Return the API key to send to the server at `url`, or None if there is no key.
+
+    `api_key` is used if it is given. Otherwise, if `url` is a server that this user runs on this host, the
+    result is the key that `daybreak serve` generated. `flag` names the URL's option in error messages.
+    """
     address = parse_url(url, flag)
     return (api_key or "").strip() or local_api_key(address.host, address.port)
 
@@ -179,7 +183,11 @@ class HttpClient:
 
     @contextlib.contextmanager
     def explain_errors(self, task: str, remedy: str = "") -> Iterator[None]:
-        """Turn a failed call or a malformed reply in the block into "URL failed to TASK: REASON. REMEDY"."""
+        """Re-raise a failed call or a malformed reply in the `with` block as a SetupError for the user.
+
+        The message reads "<url> failed to <task>: <reason>. <remedy>." The default remedy is to check the
+        options that gave the URL and the API key.
+        """
         try:
             yield
         except CALL_ERRORS as error:
@@ -187,7 +195,7 @@ class HttpClient:
             raise SetupError(f"{self.url} failed to {task}: {reason_of(error)}. {remedy}.") from error
 
     def wrong_format_error(self, status: int = 200, reason: str = WRONG_FORMAT) -> ServerError:
-        """Return the error for an answer that a Daybreak gateway would not have given."""
+        """Return a `ServerError` which says that the URL is not a Daybreak gateway, judging by its answer."""
         message = f"{self.url} did not answer as a Daybreak gateway (HTTP {status}). Correct --url."
         return ServerError(reason, message, status)
 
@@ -254,7 +262,7 @@ class HttpClient:
 
 
 def reason_of(error: Exception) -> str:
-    """Return in a few words why a call raised one of `CALL_ERRORS`."""
+    """Return a few words that say why an HTTP call failed, for use inside a longer error message."""
     return error.reason if isinstance(error, ServerError) else WRONG_FORMAT
 
 
@@ -280,10 +288,10 @@ async def with_retries(call: Callable[[], Awaitable[T]], *, wait_for_capacity: b
 
 
 def is_transient(error: ServerError, *, wait_for_capacity: bool) -> bool:
-    """Return whether a failure is about the server's present state, so that a retry may succeed.
+    """Return whether a failed call may succeed if it is retried.
 
-    That holds for a missing or malformed answer, a 401, a 429, and a gateway that is shutting down or has
-    lost Redis. With `wait_for_capacity` it also holds for a lack of workers.
+    That is so for a missing or malformed answer, a 401, a 429, and a gateway that is shutting down or has
+    lost Redis. With `wait_for_capacity`, it is also so for a 503 that reports a lack of workers.
     """
     if (
         not isinstance(error, ApiError)

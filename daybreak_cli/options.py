@@ -13,9 +13,10 @@ ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging F
 
 
 def serve_option(name: str, help: str | None = None, panel: str | None = None) -> Any:
-    """Return the Typer option for the settings field `name`, optionally with other help text.
+    """Return a Typer option for the `Settings` field `name`, as `daybreak serve` spells and describes it.
 
-    Typer only collects the text. `resolve` validates it, as it does variables and the config file.
+    `help` replaces the field's help text, and `panel` is the section of --help that lists the option. Typer
+    only collects the value as text, which `launcher.configuration.resolve` validates later.
     """
     flag = FLAGS[name]
     choices = f" Choices: {', '.join(flag.choices)}." if flag.choices and not flag.metavar else ""
@@ -30,9 +31,10 @@ def serve_option(name: str, help: str | None = None, panel: str | None = None) -
 
 
 def settings_of(context: typer.Context) -> Settings:
-    """Return the settings that the running command's parameters give.
+    """Build `Settings` from the options of the running Typer command.
 
-    Only parameters that are flags of `serve` count. One that is left out falls back to its variable.
+    Only options that `daybreak serve` also has are used. An option that the user left out takes its value
+    from its DAYBREAK_* environment variable.
     """
     options = {name: value for name, value in context.params.items() if name in FLAGS}
     variables = [FLAGS[name].variable for name in options]

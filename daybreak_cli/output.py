@@ -47,7 +47,7 @@ def check_writable(flag: str, path: Path | None) -> None:
 
 
 def check_plot(path: Path | None) -> None:
-    """Raise a SetupError unless `--plot` names a writable image file and matplotlib is installed."""
+    """Raise a SetupError if the `--plot` file cannot be written as an image, or matplotlib is missing."""
     check_writable("--plot", path)
     if path and path.suffix.lower() not in PLOT_SUFFIXES:
         raise SetupError(f"--plot is {path}. Give a name that ends in {', '.join(PLOT_SUFFIXES)}.")

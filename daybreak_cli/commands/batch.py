@@ -18,7 +18,7 @@ def batch(
     url: UrlOption = DEFAULT_URL,
     api_key: ApiKeyOption = None,
 ) -> None:
-    """Answer a file of requests at low priority. After an interruption, run it again to continue.
+    """Run a file of requests at low priority. After an interruption, run the command again to continue.
 
     The exit status is 0 if every record was answered, 3 if some failed, and 1 if all did.
     """

@@ -51,7 +51,7 @@ def bench(
     json_path: Annotated[Path | None, Option("--json", help="Write the figures to this file.")] = None,
     plot: Annotated[Path | None, Option(help="Plot the figures in this .png, .svg or .pdf file.")] = None,
 ) -> None:
-    """Measure an OpenAI-compatible server, alone or in turns against a second one."""
+    """Measure the latency and throughput of an OpenAI-compatible server, or compare two servers."""
     if request_rate is not None and not request_rate > 0:
         raise SetupError(f"--request-rate is {request_rate}. Give a number above 0.")
     if against_model and not against:

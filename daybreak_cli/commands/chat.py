@@ -19,7 +19,7 @@ def chat(
     url: UrlOption = DEFAULT_URL,
     api_key: ApiKeyOption = None,
 ) -> None:
-    """Ask the model of a running mesh, and stream its answer."""
+    """Send a prompt to a running Daybreak server, and stream the model's answer."""
     from daybreak_cli.http import HttpClient
     from daybreak_cli.tools.chat import run_chat
 

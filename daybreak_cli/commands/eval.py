@@ -77,7 +77,7 @@ def retrieval(
     max_concurrency: ConcurrencyOption = 4,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure how often a code in a long text is found, by the text's length and the code's depth."""
+    """Measure long-context retrieval (needle in a haystack), by text length and by the needle's depth."""
     sizes = [] if lengths is None else _parse_numbers("--lengths", lengths, range(1, 2**24 + 1))
     percents = _parse_numbers("--depths", depths, range(101))
     check_plot(plot)
@@ -109,7 +109,7 @@ def images(
     max_concurrency: ConcurrencyOption = 4,
     as_json: JsonOption = False,
 ) -> None:
-    """Ask about the colour, the shape and the digit in generated images."""
+    """Measure a vision model's accuracy at naming the colour, shape and digit in generated images."""
     from daybreak_cli.http import HttpClient
     from daybreak_cli.tools.eval.images import measure_images
     from daybreak_cli.tools.eval.run import evaluate
@@ -142,7 +142,7 @@ def tasks(
     max_concurrency: ConcurrencyOption = 4,
     as_json: JsonOption = False,
 ) -> None:
-    """Run tasks of lm-eval, which must be installed."""
+    """Run lm-eval tasks against the server. lm-eval must be installed."""
     if chat and tokenizer:
         raise SetupError("--tokenizer has no use with --chat, where the server tokenizes. Leave one out.")
     if any(each.startswith(("--output", "-o")) for each in arguments or ()):

@@ -18,7 +18,7 @@ def inspect(
     kv_cache_dtype: Annotated[str | None, serve_option("kv_cache_dtype")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show a model's layers, parameters and operators, or how it differs from the nearest family.
+    """Show a model's layers, parameters and operators, or how it differs from a supported architecture.
 
     No weights are read. The exit status is 1 if Daybreak cannot serve the model as it is.
     """

@@ -16,5 +16,5 @@ def key(
         bool, typer.Option("--admin", help="Allow status, metrics, drains and rollouts.")
     ] = False,
 ) -> None:
-    """Print a new API key. The file gets only its hash, so it cannot be shown again."""
+    """Create an API key and print it. The key file gets only a hash, so the key cannot be shown again."""
     print(add_key(file, tenant, admin=admin))

@@ -82,7 +82,7 @@ def plan(
     cache_dir: Annotated[Text, serve_option("cache_dir", "Where this machine's profile is kept.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Predict a model's memory and speed from its config, and propose a cluster for a rate or a target.
+    """Predict a model's memory use and speed, and size a cluster for a request rate or a latency target.
 
     No weights are read. The exit status is 1 if the target is out of reach.
     """

@@ -44,9 +44,9 @@ def rollout(
     api_key: ApiKeyOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Try a new revision on a share of the traffic, then promote it or roll it back.
+    """Try a new revision of a model on part of the traffic, then promote the revision or roll it back.
 
-    The exit status is 0 if it was promoted, 3 if it was rolled back, and 1 on an error.
+    The exit status is 0 if the revision was promoted, 3 if it was rolled back, and 1 on an error.
     """
     from daybreak_cli.http import HttpClient
     from daybreak_cli.tools.rollout.canary import RolloutConfig

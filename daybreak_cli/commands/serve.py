@@ -15,7 +15,7 @@ from daybreak_core.telemetry.logs import configure_logging
 
 
 def serve(config: str | None, **options: Any) -> None:
-    """Serve a model: the whole mesh on this host, or one service of it with --role.
+    """Serve a model: start all the services on this host, or only one service with --role.
 
     Each option is also DAYBREAK_<OPTION> in the environment, and a key of the --config file.
     """

@@ -11,7 +11,7 @@ CANNOT_SERVE_STATUS = 3
 
 
 def status(url: UrlOption = DEFAULT_URL, api_key: ApiKeyOption = None, as_json: JsonOption = False) -> None:
-    """Show the services of a running mesh, and their counters.
+    """Show the state and the counters of each service in a running deployment.
 
     The exit status is 0 if every model can be served, 3 if one cannot, and 1 on an error.
     """

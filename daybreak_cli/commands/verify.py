@@ -65,7 +65,7 @@ def verify(
     decode_context_parallel_size: Annotated[str | None, serve_option("decode_context_parallel_size")] = None,
     config: Annotated[str | None, Option(metavar="FILE", help="The TOML file of `serve`.")] = None,
 ) -> None:
-    """Check a model against a reference: its weights, operators, each layer, and logits.
+    """Check a model's weights, and compare its operators, layers and logits with a reference implementation.
 
     --max-model-len and the parallel sizes are for --release.
 
@@ -104,7 +104,10 @@ def verify(
 
 
 def _reject_conflicting_options(given: dict[str, object]) -> None:
-    """Raise a SetupError if one of the `given` options would have no effect with the others."""
+    """Raise a SetupError for an option that would be ignored, such as --tokens together with --golden.
+
+    `given` maps the name of each option that the user set to its value.
+    """
 
     def refuse(names: list[str], reason: str) -> None:
         if names := [name for name in names if name in given]:

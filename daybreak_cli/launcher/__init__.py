@@ -2,9 +2,10 @@
 
 In the order in which they run:
 
-- `configuration` builds `Settings` from what the user gave, by the `flags` derived from its fields.
+- `configuration` builds `Settings` from the user's options, which `flags` describes.
 - `startup` checks the settings and fetches the model.
-- `supervisor` starts a process for each service, and a `private_redis` if none is given. With --role, it is
-  skipped.
-- `service` is the main function of one service's process, whose allocators `memory` tunes.
+- `supervisor` starts a process for each service, and `private_redis` starts a Redis server unless --redis
+  names one. With --role there is only one service, so neither module is used.
+- `service` is the main function of one service's process.
+- `memory` tunes that process's garbage collector and allocator.
 """

@@ -35,7 +35,9 @@ class RawValue:
 
 
 def resolve(options: Mapping[str, Any], config: str | None, environment: Mapping[str, str]) -> Settings:
-    """Merge and validate the user's settings, and check that the chosen role uses them.
+    """Merge the command line, the environment and the config file into validated `Settings`.
+
+    An option that the chosen --role does not use gives a warning if it is on the command line.
 
     `options` holds the command line's values by field name, with None for those not given. `config` is the
     value of --config. Raises SetupError for a bad value or combination.
@@ -68,7 +70,10 @@ def resolve(options: Mapping[str, Any], config: str | None, environment: Mapping
 
 
 def _check_joining(given: Mapping[str, RawValue], command_line: Mapping[str, RawValue]) -> None:
-    """Refuse the flags that conflict with --join, and warn of those that it ignores."""
+    """Raise a SetupError for an option that conflicts with --join, and warn of options that --join ignores.
+
+    `given` holds the user's values from all sources, and `command_line` only those from the command line.
+    """
     for name, entry in given.items():
         if name in ("role", "redis", "mesh_token"):
             raise SetupError(

@@ -1,4 +1,4 @@
-"""Derives a `Flag` from each field of `Settings`: its spelling, its variable, its choices and its help."""
+"""Describes each field of `Settings` as a `Flag`, with its option name, environment variable and help."""
 
 import re
 from dataclasses import Field, dataclass, fields
@@ -11,7 +11,10 @@ from daybreak_core.settings.fields import EVERYWHERE
 
 @dataclass(frozen=True)
 class Flag:
-    """Describes one option. `daybreak_core.settings.fields.flag` documents the attributes after `kind`."""
+    """Describes one option of `daybreak serve`: its name, its value's type and its help text.
+
+    The attributes from `metavar` on are documented in `daybreak_core.settings.fields.flag`.
+    """
 
     name: str
     # The pydantic type that validates the value.

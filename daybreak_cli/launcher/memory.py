@@ -1,4 +1,4 @@
-"""Tunes a service process's garbage collector and glibc's allocator, for few pauses and a steady size."""
+"""Tunes the garbage collector and glibc's malloc in a service, to keep pauses rare and memory use steady."""
 
 import ctypes
 import gc
@@ -27,7 +27,10 @@ def freeze_heap() -> None:
 
 
 def tune_malloc() -> None:
-    """Make glibc reuse large buffers. A setting that the user has made in the environment is kept."""
+    """Raise glibc's mmap and trim thresholds, so that malloc reuses large buffers and avoids page faults.
+
+    A threshold that the user has set through its environment variable is left alone.
+    """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         for variable, parameter, value in MALLOC_SETTINGS:
             if variable not in os.environ:

@@ -1,4 +1,4 @@
-"""Runs one service as the whole of a process, and turns signals into a drain or a stop.
+"""Runs one service, such as a gateway or a decode worker, in this process, and handles its stop signals.
 
 With --role, `daybreak serve` calls `run_service` itself. Otherwise the launcher runs this module in a child
 process for each service.
@@ -57,9 +57,9 @@ def on_stop_signal(callback: Callable[[], object], on_sigterm: Callable[[], obje
 
 
 def open_metrics_port(role: str | None, settings: Settings) -> "MetricsPort | None":
-    """Start the server for --metrics-port, or return None if this process is not the one to have it.
+    """Start the HTTP server for --metrics-port and return it, or return None if this process has none.
 
-    When the launcher runs the whole mesh, only the gateway's process has the port.
+    When `daybreak serve` starts all the services on one host, only the gateway's process opens the port.
     """
     if not settings.metrics_port or not (settings.role or settings.node_rank or role == "gateway"):
         return None
@@ -113,7 +113,11 @@ async def _serve(
             signal.alarm(STOP_SECONDS)  # SIGALRM has no handler, so it ends even a stuck process.
 
     def drain() -> None:
-        """Handle SIGTERM by draining. Stop at once if starting, if draining, or if the launcher has ended."""
+        """Handle SIGTERM by starting a graceful drain of the service.
+
+        The service is stopped at once instead if it is still starting, if it is already draining, or if the
+        parent `daybreak serve` process has ended.
+        """
         if (
             not drain_signal.can_drain
             or drain_signal.drain_requested.is_set()
@@ -140,7 +144,10 @@ async def _serve(
 
 
 def _stop_with_launcher() -> None:
-    """Wait until standard input closes, which happens however the launcher ends, and stop this process."""
+    """Block until the parent `daybreak serve` process ends, and then stop this process.
+
+    Standard input is a pipe from the parent, so it closes even if the parent is killed.
+    """
     os.read(0, 1)
     _launcher_has_ended.set()
     signal.alarm(STOP_SECONDS)
@@ -148,9 +155,10 @@ def _stop_with_launcher() -> None:
 
 
 def _child_main() -> None:
-    """Run a service for the launcher, with the settings that arrive on standard input.
+    """Run one service as a child of `daybreak serve`, with the settings read from standard input.
 
-    The arguments are the role, so that it shows in `ps`, and the descriptor of a pipe for a start-up error.
+    `sys.argv` holds the role, so that the role shows in `ps`, and the file descriptor of a pipe to which the
+    message of a start-up error is written.
     """
     role, pipe = sys.argv[1], int(sys.argv[2])
     os.set_inheritable(pipe, False)

@@ -1,4 +1,4 @@
-"""Checks the settings of `daybreak serve`, fetches the model, and starts the whole mesh or one service.
+"""Checks the settings of `daybreak serve`, fetches the model, and starts all services or only one.
 
 The quickest checks come first, so that a mistake is reported before a long download.
 """
@@ -44,7 +44,7 @@ def start(settings: Settings) -> None:
     check_grpcio_version()
     _check_metrics_port(settings)
     port = open_metrics_port(settings.role, settings)
-    settings = resolve_device(settings)  # Probing an accelerator takes seconds, so /health comes first.
+    settings = resolve_device(settings)  # Probing an accelerator takes seconds, so /health opens first.
     if settings.role not in ("gateway", "vision", "kvstore"):
         check_hosts(settings)
         if settings.node_rank:
@@ -86,7 +86,7 @@ def start(settings: Settings) -> None:
 
 
 def _prepare(settings: Settings) -> None:
-    """Fetch, check and pack the weights, for --prepare-only."""
+    """Download the weights, check them, and cache them in the kernels' layout, for --prepare-only."""
     if settings.role in ("gateway", "kvstore"):
         raise SetupError(f"--prepare-only packs weights, and --role {settings.role} has none. Leave one out.")
     settings = resolve_device(settings)
@@ -97,14 +97,19 @@ def _prepare(settings: Settings) -> None:
 
 
 def _joining(settings: Settings, url: str) -> Settings:
-    """Return the settings with the Redis URL, mesh token and deployment of the local mesh at `url`."""
+    """Return the settings with which new workers join the deployment whose gateway is at `url`.
+
+    The gateway, which must be on this host, names a file that holds the Redis URL, the token with which
+    services authenticate to each other, and the deployment's name.
+    """
     return read_join_file(post_json(url, settings.api_key, "/admin/join-file", {}, 10)["path"], settings)
 
 
 def _check_new_model(url: str, api_key: str | None, name: str) -> None:
-    """Refuse to join without --revision-name if the mesh already serves a model of this name.
+    """Raise a SetupError if the gateway at `url` already serves a model called `name`.
 
-    Different weights could otherwise take that model's traffic with no canary phase.
+    This check is for --join without --revision-name. Workers with different weights could otherwise take that
+    model's traffic with no canary phase.
     """
     services = fetch_status(url, api_key)["services"]
     if revisions := sorted({each["revision"] for each in services if each.get("model") == name}):
@@ -115,7 +120,10 @@ def _check_new_model(url: str, api_key: str | None, name: str) -> None:
 
 
 def _check_access(settings: Settings) -> None:
-    """Check the certificates and keys now, since the services read them only after the weights arrive."""
+    """Validate the TLS certificates, zone links and API key file, and generate an API key if one is needed.
+
+    The services read these only after the weights are downloaded, which is late to report a mistake.
+    """
     check_certificates(settings)
     check_zone_links(settings)
     if settings.role in (None, "gateway") and not settings.join:
@@ -126,7 +134,11 @@ def _check_access(settings: Settings) -> None:
 
 
 def _check_store(settings: Settings) -> None:
-    """Check that the KV store's flags agree, that its tiers fit in memory, and that Mooncake loads."""
+    """Validate the KV cache offloading and transfer options, and raise a SetupError if they cannot work.
+
+    The disk options must be consistent, the memory budgets must fit in this host's RAM, and the Mooncake
+    library must load if it is the KV transport.
+    """
     if settings.role == "gateway":
         return
     if settings.kv_disk_bytes and not settings.kv_dir and settings.role != "vision":
@@ -158,9 +170,9 @@ def _check_metrics_port(settings: Settings) -> None:
 
 
 def _with_checked_ports(settings: Settings) -> Settings:
-    """Check that the ports can be bound, and return settings in which an API port of 0 is a free port.
+    """Check that the ports can be bound, and return `settings` with a free port for each API port of 0.
 
-    The port is chosen here so that a restarted gateway comes back at the same address.
+    The free port is chosen here so that a restarted gateway comes back at the same address.
     """
     if settings.role:
         check_port(*listen_address(settings), "--listen")

@@ -1,4 +1,4 @@
-"""Runs the whole mesh on one host, with a process for each service, and restarts any that dies."""
+"""Runs the gateway and the workers on one host, each in its own process, and restarts any that dies."""
 
 import asyncio
 import contextlib
@@ -69,7 +69,10 @@ class ServiceProcess:
         self._settings = settings
 
     async def run_once(self) -> str:
-        """Run the process until it exits, and return a sentence that says why. Cancellation stops it."""
+        """Start the service's process, wait until it exits, and return a sentence that says why it exited.
+
+        Cancelling the call stops the process.
+        """
         reading, writing = os.pipe()
         with os.fdopen(reading, "rb") as reasons:
             try:
@@ -108,7 +111,10 @@ class ServiceProcess:
 
 
 class Launcher:
-    """Supervises the service processes and the private Redis, and announces when the mesh is ready."""
+    """Starts and restarts the child processes of `daybreak serve`: the services, and Redis if none is given.
+
+    The ready message is printed once all the services are ready.
+    """
 
     def __init__(self, settings: Settings, roles: list[Role], redis: PrivateRedis | None) -> None:
         self._settings = settings
@@ -122,7 +128,10 @@ class Launcher:
         self._grpc_address = join_address(host, settings.grpc_port)
 
     async def run(self) -> None:
-        """Run until a stop signal. Raises SetupError if a service exits before the mesh is first ready."""
+        """Start the services, and keep them running until SIGINT, SIGTERM or SIGHUP.
+
+        Raises SetupError if a service exits during start-up, before all the services have become ready.
+        """
         stop = asyncio.Event()
         on_stop_signal(stop.set)
         jobs = [stop.wait(), self._watch(), *map(self._supervise, self._children)]
@@ -137,7 +146,11 @@ class Launcher:
             ended.pop().result()
 
     async def _supervise(self, child: ServiceProcess) -> None:
-        """Restart a service whenever it exits, with backoff, unless its revision has been replaced."""
+        """Run one service, and restart it with exponential backoff whenever it exits.
+
+        A worker that exits cleanly is not restarted if its model revision no longer gets traffic. An exit
+        during start-up raises SetupError.
+        """
         delay = FIRST_RESTART_SECONDS
         while True:
             started = time.monotonic()
@@ -154,7 +167,10 @@ class Launcher:
             delay = min(delay * 2, MAX_RESTART_SECONDS)
 
     async def _watch(self) -> None:
-        """Announce when the mesh is ready. With --join, go on to raise SetupError when that mesh ends."""
+        """Poll the gateway until all services are ready, print the ready message, and run until cancelled.
+
+        With --join, keep polling, and raise SetupError once the joined gateway has stopped answering.
+        """
         while not self._is_ready(status := await asyncio.to_thread(self._status)):  # noqa: ASYNC110
             await asyncio.sleep(0.1)
         self._was_ready = True
@@ -184,7 +200,10 @@ class Launcher:
                     logger.warning("%s", error)
 
     def _status(self) -> dict[str, Any]:
-        """Return the gateway's status report, or one with no services while the gateway does not answer."""
+        """Return the gateway's `/admin/status`, or an empty status if the gateway does not answer.
+
+        With --join, raise SetupError once the gateway has not answered for `ORPHAN_SECONDS`.
+        """
         settings = self._settings
         try:
             # Our own gateway's certificate is for the name that clients use, so it is not verified.
@@ -201,19 +220,22 @@ class Launcher:
         return status
 
     def _revision_state(self, status: dict[str, Any]) -> str | None:
-        """Return the rollout state of these workers' revision, or None if the model is not listed."""
+        """Return the rollout state, such as "stable" or "idle", of the revision that this launcher serves.
+
+        `status` is the gateway's `/admin/status`. The result is None if the model is not listed there.
+        """
         model, name = self._settings.served_model_name, self._settings.revision_name or DEFAULT_REVISION
         for revisions in (each["revisions"] for each in status["models"] if each["name"] == model):
             return next((str(each["state"]) for each in revisions if each["name"] == name), "idle")
         return None
 
     def _is_replaced(self, child: ServiceProcess) -> bool:
-        """Return whether `child` is a worker whose revision gets no new conversations."""
+        """Return whether `child` is a worker whose model revision the gateway lists as idle or retiring."""
         is_worker = child.role not in ("gateway", "kvstore")
         return is_worker and self._revision_state(self._status()) in ("idle", "retiring")
 
     def _is_ready(self, status: dict[str, Any]) -> bool:
-        """Return whether the gateway lists every child as ready, which shows that it can reach them."""
+        """Return whether the gateway's `status` lists every child process as ready, and thus as reachable."""
         ready = {service["pid"] for service in status["services"] if service["state"] == "ready"}
         # A worker's data-parallel replicas share its process, and all of them must be ready.
         ready -= {service["pid"] for service in status["services"] if service["state"] == "starting"}

@@ -1,4 +1,4 @@
-"""Implements `daybreak drain`: takes one service out of a running mesh without ending any request."""
+"""Implements `daybreak drain`, which stops one service of a running deployment without ending any request."""
 
 import time
 
@@ -9,7 +9,7 @@ POLL_SECONDS = 0.2
 
 
 def drain_service(url: str, api_key: str | None, service: str) -> None:
-    """Ask the gateway to drain the service with this id, and wait until the service has left the mesh."""
+    """Ask the gateway at `url` to drain the service whose id is `service`, and wait until it is gone."""
     is_this_gateway = post_json(url, api_key, "/admin/drain", {"id": service}, 10).get("is_this_gateway")
     try:
         while _is_member(service, fetch_status(url, api_key)["services"]):
@@ -20,10 +20,11 @@ def drain_service(url: str, api_key: str | None, service: str) -> None:
 
 
 def _is_member(name: str, services: list[Json]) -> bool:
-    """Return whether the service is still in the mesh.
+    """Return whether the service with the id `name` is still running, according to the gateway's list.
 
-    A service that misses a status call may only be busy, so it counts as a member until its Redis record is
-    gone. Records do not expire while Redis is unreachable, and then a missed call is the only sign.
+    A service that is listed as unreachable may only be busy, so it counts as running until its Redis record
+    is gone. The exception is when a gateway has lost Redis: records do not expire then, so an unreachable
+    service counts as gone.
     """
     is_list_stale = any(entry.get("redis_away") for entry in services if entry["role"] == "gateway")
     states = [entry["state"] for entry in services if entry["id"] == name]

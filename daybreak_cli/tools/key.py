@@ -38,7 +38,7 @@ def add_key(file: Path, tenant: str, *, admin: bool) -> str:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Hold an exclusive lock on the folder itself.
+    """Hold an exclusive `flock` on the key file's folder for the duration of the `with` block.
 
     A lock file would not do: one that `sudo` left behind would shut out the key file's owner.
     """

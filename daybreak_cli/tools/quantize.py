@@ -57,7 +57,12 @@ def run_quantize(
 
 
 def _check_out(folder: Path, cache_dir: Path) -> None:
-    """Raise a SetupError unless `folder` can become the checkpoint. Its parent folder is created."""
+    """Raise a SetupError unless the output `folder` is writable, and new or empty.
+
+    `cache_dir` must not lie inside `folder`.
+
+    The parent of `folder` is created if it is missing.
+    """
     if folder in (cache := cache_dir.resolve(), *cache.parents):
         raise SetupError(f"--cache-dir {cache_dir} lies in --out, which must stay empty. Move one of them.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir()) or folder.is_mount()):

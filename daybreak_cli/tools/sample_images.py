@@ -25,7 +25,10 @@ def draw_shape(seed: int) -> tuple[Image.Image, tuple[str, str, str]]:
 
 
 def is_right(reply: str, truth: str) -> bool:
-    """Return whether `truth` is the first answer of its kind (colour, shape or digit) in the reply."""
+    """Return whether a model's reply names the correct colour, shape or digit, which is `truth`.
+
+    Only the first word of that kind counts: if `truth` is a colour, the first colour in the reply must match.
+    """
     words = [str(DIGITS.index(w)) if w in DIGITS else w for w in re.findall(r"[a-z]+|\d+", reply.lower())]
     options = next((kind for kind in (COLOURS, SHAPES) if truth in kind), None)
     return next((word for word in words if (word in options if options else word.isdecimal())), None) == truth

@@ -1,4 +1,4 @@
-"""Implements the report of `daybreak status`: a table of the mesh's services, and notes on its models."""
+"""Prints the report of `daybreak status`: a table of the running services, and notes on the served models."""
 
 import shlex
 
@@ -25,7 +25,7 @@ COUNTERS = {
 
 
 def print_status(status: Json) -> None:
-    """Print the table of services, then the traffic splits and any warnings."""
+    """Print a gateway's `/admin/status`: the services, each model's traffic by revision, and warnings."""
     output, services = console(), status["services"]
     output.print(_table(services, output.width))
     for model in status["models"]:

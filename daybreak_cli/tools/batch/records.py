@@ -51,7 +51,10 @@ def read_records(path: Path) -> list[BatchRecord]:
 
 
 def _parse_record(number: int, text: str, lines_by_id: dict[str | int, int]) -> BatchRecord:
-    """Parse one line. `lines_by_id` collects the line number of each `custom_id`, to find duplicates."""
+    """Parse the input file's line `number` into a record, which holds the reason if the line is invalid.
+
+    `lines_by_id` maps each `custom_id` seen so far to its line number, to find duplicates. It is updated.
+    """
     custom_id = None
     try:
         request = _parse_json(text)

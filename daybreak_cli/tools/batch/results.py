@@ -1,7 +1,7 @@
-"""Keeps a batch's output file, which is also the only state that a later run needs to continue.
+"""Reads and writes the output file of `daybreak batch`, from which an interrupted batch also resumes.
 
-Each result is appended as it arrives, and its `id` holds the format's version and its request's digest. Any
-other change replaces the whole file atomically, so a kill can at worst truncate the last line.
+Each result is appended as it arrives. A result's `id` holds the format's version and a hash of the request.
+Any other change replaces the whole file atomically, so a kill can at worst truncate the last line.
 """
 
 import contextlib
@@ -25,10 +25,16 @@ _PADDING = b"\0 \r\n"
 
 
 class ResultFile:
-    """Holds the locked output file, and knows which records have a result in it."""
+    """Appends a batch's results to its output file, and tracks which requests already have a result.
+
+    The file is locked against other runs for as long as it is open.
+    """
 
     def __init__(self, path: Path, records: Sequence[BatchRecord]) -> None:
-        """Open the file and keep its successful results. Failed ones are dropped, to be tried again."""
+        """Open and lock the output file, and load the results that an earlier run wrote for `records`.
+
+        Failed results are removed from the file, so that their requests are sent again.
+        """
         self._path, self._records = path.resolve(), records
         if path.exists() and not path.is_file():
             raise SetupError(f"--out {path} is not a plain file. Name one, so that the batch can continue.")
@@ -61,7 +67,10 @@ class ResultFile:
             self._offsets[record.digest] = _append(self._file, result)
 
     def rewrite_in_order(self) -> None:
-        """Replace the file with the known results, in the input's order and with its line numbers."""
+        """Atomically rewrite the output file so that the results are in the order of the input file.
+
+        Each result's `line` field is updated to the request's current line number.
+        """
         temporary = self._path.with_name(f".{self._path.name}.new")
         with self._explain_os_errors():
             file = self._open_locked(temporary)
@@ -80,7 +89,7 @@ class ResultFile:
             self._file = file
 
     def _scan_successes(self) -> Iterator[tuple[str, int]]:
-        """Yield the digest and file offset of each successful result.
+        """Yield (the request's hash, the line's byte offset) for each successful result in the output file.
 
         A truncated last line is skipped. A line that this batch cannot have written raises a SetupError.
         """

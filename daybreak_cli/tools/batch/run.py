@@ -29,7 +29,11 @@ class BatchSummary:
 
 
 def run_batch(url: str, api_key: str | None, requests: Path, out: Path, max_concurrency: int) -> BatchSummary:
-    """Answer each record of `requests` that has no result in `out` yet, and leave `out` in input order."""
+    """Send each request in the file `requests` to the gateway, and write the results to the file `out`.
+
+    Requests that already have a successful result in `out` are skipped. At the end, `out` is sorted into the
+    order of the input.
+    """
     records = read_records(requests)
     if out.exists() and out.samefile(requests):
         raise SetupError("--out is the input file. Give another.")
@@ -61,7 +65,10 @@ def print_summary(summary: BatchSummary, out: Path) -> None:
 async def _answer_pending(
     client: HttpClient, records: Sequence[BatchRecord], results: ResultFile, max_concurrency: int
 ) -> dict[int, str]:
-    """Add a result for each record that lacks one, and return the failures' messages by line number."""
+    """Send each request that has no result yet, and add the outcome to `results`.
+
+    Return the error message of each failed request, by its line number in the input file.
+    """
     pending, failures = [record for record in records if record not in results], {}
     columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     with Progress(
@@ -81,10 +88,10 @@ async def _answer_pending(
 
 
 async def _send(client: HttpClient, record: BatchRecord) -> tuple[Json | None, Json | None]:
-    """Send one record, and return the `response` and `error` fields of its result.
+    """Send one request of the batch, and return the `response` and `error` fields of its output line.
 
-    An error that is about the request becomes its result. An outage that outlasts the retries is raised
-    instead, so that the batch stops and no record is marked as failed for it.
+    An error that the request itself caused, such as a 400, is returned. A server outage that outlasts the
+    retries is raised instead, so that the batch stops and the request is not marked as failed.
     """
     too_large = f"It is over {MAX_BODY_BYTES >> 20} MiB. Send less, or smaller images."
     if problem := too_large if len(record.body) > MAX_BODY_BYTES else record.problem:

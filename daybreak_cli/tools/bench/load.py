@@ -15,7 +15,10 @@ FAILED_REASONS = ("abort", "error")  # How vLLM and SGLang end a failed stream, 
 
 @dataclass
 class RequestTiming:
-    """Holds one request's token counts and chunk times, in seconds from when it was sent, or its error."""
+    """Holds the measurements of one benchmark request: token counts, chunk arrival times, and any error.
+
+    Times are in seconds from when the request was sent.
+    """
 
     chunk_times: list[float] = field(default_factory=list)
     seconds: float = 0.0  # When the reply ended, which may be after its last text.
@@ -26,7 +29,7 @@ class RequestTiming:
 
 @dataclass(frozen=True)
 class RoundTiming:
-    """Holds the duration of one round, and the timing of each of its requests."""
+    """Holds the duration of one benchmark round (one set of prompts), and each request's timing."""
 
     seconds: float
     outcomes: Sequence[RequestTiming]
@@ -36,7 +39,10 @@ class BenchClient(HttpClient):
     """Sends a benchmark's requests to one server."""
 
     async def warm_up(self, workload: BenchWorkload) -> None:
-        """Find the model and send one short request, so that an unusable server fails before any timing."""
+        """Send one short, untimed request, and raise a SetupError if the server cannot run the benchmark.
+
+        If no model was named, the first one that the server lists is used.
+        """
         # Looking up a generated key scans the host's sockets, which must not be part of any timing.
         self._auth = self._auth or auth_header(resolve_api_key(self.url, None))
         try:

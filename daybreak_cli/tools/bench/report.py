@@ -32,7 +32,7 @@ Figures = dict[str, float | None]
 
 @dataclass(frozen=True)
 class BenchResult:
-    """Holds one server's totals and figures, as they appear in the JSON report."""
+    """Holds one server's request and token counts, latency and throughput, as the JSON report has them."""
 
     url: str
     model: str | None
@@ -47,7 +47,11 @@ class BenchResult:
 def summarize(
     url: str, model: str | None, rounds: Sequence[RoundTiming], limits: Mapping[str, float]
 ) -> BenchResult:
-    """Compute one server's figures. `limits` are the goodput limits, in milliseconds by name."""
+    """Compute one server's latency and throughput metrics, for each round and over all rounds.
+
+    `limits` maps "ttft", "tpot" or "e2el" to the milliseconds that a request may take and still count as
+    goodput.
+    """
     outcomes = [outcome for each in rounds for outcome in each.outcomes]
     done = [outcome for outcome in outcomes if outcome.error is None]
     return BenchResult(
@@ -89,10 +93,10 @@ def _meets_limits(outcome: RequestTiming, limits: Mapping[str, float]) -> bool:
 
 
 def advantages(first: BenchResult, second: BenchResult) -> Figures:
-    """Return, for each figure, how many times better the first server is than the second.
+    """Return, for each latency and throughput metric, how many times better `first` is than `second`.
 
-    A value above 1 favours the first. Each is the median of the per-round ratios, since the two servers ran a
-    round one right after the other. It is None if no finite ratio exists.
+    A value above 1 favours `first`. Each value is the median of the per-round ratios, since the two servers
+    ran each round back to back. A value is None if no finite ratio exists.
     """
 
     def advantage(name: str) -> float | None:
@@ -107,7 +111,7 @@ def advantages(first: BenchResult, second: BenchResult) -> Figures:
 
 
 def table(results: Sequence[BenchResult]) -> Table:
-    """Return a table with a column for each server, and an advantage column if there are two."""
+    """Return a table of the metrics, with a column for each server. Two servers also get a ratio column."""
     columns = [(result.url, result.figures) for result in results]
     if len(results) == 2:
         columns.append(("Advantage", advantages(*results)))
@@ -124,7 +128,7 @@ def table(results: Sequence[BenchResult]) -> Table:
 
 
 def plot(results: Sequence[BenchResult], path: Path) -> None:
-    """Save a bar chart of each figure to `path`."""
+    """Save an image to `path` that has a bar chart for each metric, with one bar for each server."""
     from matplotlib.figure import Figure  # An optional dependency.
 
     figure = Figure(figsize=(13, 5.5), layout="constrained")

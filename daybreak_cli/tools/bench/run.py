@@ -60,7 +60,10 @@ def run_benchmark(
 async def _run_rounds(
     servers: Sequence[BenchClient], workload: BenchWorkload, rounds_to_send: Sequence[Sequence[Arrival]]
 ) -> list[list[RoundTiming]]:
-    """Send each round to each server in turn, so that only one is loaded at a time. Return the timings."""
+    """Send each round of requests to each server in turn, so that only one server is under load at a time.
+
+    Return the timings, indexed by server and then by round.
+    """
     timed: list[list[RoundTiming]] = [[] for _ in servers]
     async with contextlib.AsyncExitStack() as stack:
         for server in servers:

@@ -46,9 +46,11 @@ class Arrival:
 def generate_round(
     workload: BenchWorkload, corpus: Sequence[str] | None, rng: random.Random
 ) -> list[Arrival]:
-    """Return one round's prompts, which share a new prefix, with Poisson arrival times if a rate is set.
+    """Generate the prompts of one benchmark round, each with the time at which to send it.
 
-    The words come from `corpus`, or are random common words if it is None.
+    All prompts start with the same `workload.prefix_len` words, which are drawn anew for each round. Arrivals
+    are Poisson if the workload has a request rate, and otherwise all at time 0. The words come from `corpus`,
+    or are random common words if `corpus` is None.
     """
 
     def words(count: int) -> list[str]:

@@ -45,7 +45,10 @@ def check_operators(report: DoctorReport, settings: Settings) -> None:
 
 
 def _check_case(report: DoctorReport, ops: Backend, numerics: Numerics, case: Case) -> None:
-    """Run one case in its decode and prefill shapes, and print its row."""
+    """Compare one operator with its reference implementation, and print its error and time as a table row.
+
+    `case` describes the operator and its inputs, which are tried in decode and in prefill shapes.
+    """
     variant = ", ".join(filter(None, [numerics.scheme if case.has_weights else "", case.variant]))
     report.begin_row(f"{case.operator:18}{variant:24}")
     results = [run_case(ops, numerics, case, shape, timed=True) for shape in shapes_of(case)]

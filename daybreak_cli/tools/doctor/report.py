@@ -7,7 +7,7 @@ Verdict = Literal["ok", "note", "FAIL"]
 
 
 class DoctorReport:
-    """Prints each check's result at once, and counts the verdicts."""
+    """Prints the result of each `daybreak doctor` check at once, and counts passes, notes and failures."""
 
     def __init__(self) -> None:
         self._verdicts: Counter[Verdict] = Counter()

@@ -28,7 +28,10 @@ class ImageAnswer:
 async def measure_images(
     client: HttpClient, seeds: range, max_tokens: int, max_concurrency: int, min_accuracy: float | None
 ) -> EvalResult:
-    """Generate an image for each seed, ask the three questions about it, and score the replies."""
+    """Measure how often the model names the colour, the shape and the digit in generated images.
+
+    One image is generated for each of `seeds`. The result fails if the accuracy is below `min_accuracy`.
+    """
 
     async def show(seed: int) -> list[ImageAnswer]:
         image, truths = draw_shape(seed)

@@ -1,4 +1,8 @@
-"""Measures perplexity on a text, cut from its start into windows, on the second half of each window."""
+"""Measures a served model's perplexity on a text.
+
+The text is cut into consecutive windows. The first half of each window is context, and only the second half
+is scored.
+"""
 
 import math
 import re
@@ -22,7 +26,10 @@ def cut_windows(whole: S, size: int, max_windows: int) -> list[S]:
 
 
 def first_scored(size: int) -> int:
-    """Return the first position in a window of `size` tokens whose log-probability is counted."""
+    """Return the position in a window of `size` tokens from which tokens count towards the perplexity.
+
+    Earlier tokens serve only as context.
+    """
     return size // 2 + 1
 
 

@@ -37,7 +37,10 @@ FILL = 0.97
 
 @dataclass(frozen=True)
 class RetrievalConfig:
-    """Holds the lengths and depths to test, and how to build and send the `samples` prompts for each."""
+    """Holds the settings of the needle-in-a-haystack test: prompt lengths, needle depths and request options.
+
+    `samples` prompts are sent for each pair of a length and a depth.
+    """
 
     lengths: Sequence[int]  # Prompt plus reply, in tokens. Empty means the default lengths that fit.
     depths: Sequence[int]  # Where the code is, in percent of the text.
@@ -49,7 +52,7 @@ class RetrievalConfig:
 
 @dataclass(frozen=True)
 class RetrievalCell:
-    """Holds the accuracy, and the mean prompt length, at one length and depth of the heat map."""
+    """Holds the needle-in-a-haystack accuracy and mean prompt size for one length and needle depth."""
 
     length: int
     depth: int
@@ -58,7 +61,11 @@ class RetrievalCell:
 
 
 def make_prompt(sentences: int, depth: int, rng: random.Random) -> tuple[str, str]:
-    """Return a prompt that hides a code at `depth` percent of its filler sentences, and that code."""
+    """Return a needle-in-a-haystack prompt, and the six-digit code that is the correct answer.
+
+    The prompt has `sentences` filler sentences, and the code is hidden `depth` percent of the way through
+    them.
+    """
     code, place = str(rng.randrange(100_000, 1_000_000)), rng.choice(PLACES)
     filler = [" ".join(map(rng.choice, PARTS)) for _ in range(sentences)]
     filler.insert(round(sentences * depth / 100), f"The secret code of the {place} is {code}.")
@@ -74,9 +81,9 @@ async def measure_retrieval(
     min_accuracy: float | None,
     plot: Path | None,
 ) -> EvalResult:
-    """Measure how often the code is found at each length and depth, and plot that if `plot` is given.
+    """Run the needle-in-a-haystack test, and return the accuracy for each text length and needle depth.
 
-    `max_model_len` is None if the server does not report it.
+    A heat map is saved to `plot` if that is given. `max_model_len` is None if the server does not report it.
     """
     lengths = (
         config.lengths or [n for n in DEFAULT_LENGTHS if n <= (max_model_len or n)] or [max_model_len or 0]

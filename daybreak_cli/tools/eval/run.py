@@ -22,7 +22,7 @@ R = TypeVar("R")
 
 @dataclass(frozen=True)
 class EvalResult:
-    """Holds an evaluation's result, both as a table and as the `figures` that `--json` prints."""
+    """Holds an evaluation's result in two forms: a table for the terminal, and `figures` for `--json`."""
 
     title: str
     columns: Sequence[str]

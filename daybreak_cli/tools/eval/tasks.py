@@ -42,7 +42,10 @@ class TaskScore:
 
 
 def find_program(given: str | None) -> str:
-    """Return the path of `lm_eval`, or of the program given, from beside this interpreter or from PATH."""
+    """Return the path of the program `given`, which defaults to `lm_eval`.
+
+    The program is looked for in the folder of this Python interpreter and on PATH.
+    """
     folders = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     if program := shutil.which(os.path.expanduser(given or "lm_eval"), path=folders):
         return program
@@ -99,7 +102,10 @@ async def run_tasks(
 
 
 async def _run(command: Sequence[str], environment: dict[str, str]) -> int:
-    """Run a program and return its exit status. Its output goes to standard error, to keep ours clean."""
+    """Run `command` and return its exit status.
+
+    The program's output goes to standard error, so that standard output holds only Daybreak's report.
+    """
     try:
         process = await asyncio.create_subprocess_exec(*command, env=environment, stdout=sys.__stderr__)
     except OSError as error:

@@ -25,9 +25,9 @@ DROPPED_FIELDS = (
 
 
 class RolloutClient:
-    """Calls the gateway for one rollout of one revision.
+    """Makes the HTTP calls to the gateway that a canary rollout of one model revision needs.
 
-    `step` and `answer` are retried, so they outlast a restart of the gateway or of Redis.
+    The methods `step` and `answer` retry, so they outlast a restart of the gateway or of Redis.
     """
 
     def __init__(self, http: HttpClient, revision: str) -> None:
@@ -39,20 +39,24 @@ class RolloutClient:
         self._serial = 0
 
     async def begin(self, *, force: bool) -> Json:
-        """Begin the rollout, or with `force` promote the revision at once. Return the gateway's report."""
+        """Register the new revision as the canary, and return the gateway's JSON report on the rollout.
+
+        With `force`, the revision gets all traffic at once, with no canary phase.
+        """
         body = {**self._identity, "step": "force" if force else "begin"}
         report = await self._http.call("/admin/rollout", body, read_timeout=BEGIN_TIMEOUT_SECONDS)
         self._identity["model"], self._serial = report["model"], report["serial"]
         return report
 
     async def step(self, step: str, share: float = 0) -> Json:
-        """Send the step "hold", "promote" or "roll_back", and return the gateway's report.
+        """Send "hold", "promote" or "roll_back" to `/admin/rollout`, and return the gateway's JSON report.
 
-        "hold" renews the rollout's lease, and gives the canary `share` of the new conversations.
+        "hold" is a keep-alive: it sends the fraction `share` of new conversations to the canary, and stops
+        the gateways from withdrawing the canary for a while.
 
-        A gateway that reports an older traffic split than the last report's has not heard of the current one,
-        so the step is repeated. If that lasts for DISCOVERY_SECONDS, the mesh has lost the split, and the
-        report is accepted.
+        If the report's traffic split is older than the previous report's, the gateway has not yet learned the
+        current split, so the step is repeated. After `DISCOVERY_SECONDS` the current split is taken to be
+        lost, and the report is accepted.
         """
         body, deadline = {**self._identity, "step": step, "share": share}, None
         while True:
@@ -64,13 +68,16 @@ class RolloutClient:
             await asyncio.sleep(RETRY_INTERVAL_SECONDS)
 
     async def give_up(self) -> None:
-        """Try once to roll back. If that fails, the gateways withdraw the canary when the lease expires."""
+        """Try once to roll the canary back, and ignore a failure.
+
+        The gateways withdraw the canary by themselves once they stop getting keep-alive calls.
+        """
         with contextlib.suppress(ServerError):
             body = {**self._identity, "step": "roll_back"}
             await self._http.call("/admin/rollout", body, read_timeout=STEP_TIMEOUT_SECONDS)
 
     async def answer(self, prompt: FixedPrompt, revision: str) -> list[TokenLogprobs]:
-        """Return the greedy answer of `revision` to the prompt: each token, with the top logprobs there."""
+        """Return the greedy answer of `revision` to the prompt, as a list of (token, top logprobs)."""
         path, body = self._request(prompt, ANSWER_TOKENS)
         body |= (
             {"logprobs": True, "top_logprobs": TOP_LOGPROBS} if prompt.is_chat else {"logprobs": TOP_LOGPROBS}
@@ -86,7 +93,10 @@ class RolloutClient:
         ]
 
     async def send_conversation(self, prompt: FixedPrompt) -> None:
-        """Send the prompt as a new conversation, which the traffic split assigns like any client's."""
+        """Send the prompt under a new session id, to add one conversation to the rollout's statistics.
+
+        The gateway assigns the conversation to the stable revision or the canary, as it does for any client.
+        """
         session = {"x-session-id": f"rollout-{secrets.token_hex(8)}"}
         await self._http.call(*self._request(prompt, TRAFFIC_TOKENS), session, ANSWER_TIMEOUT_SECONDS + 10)
 
@@ -100,7 +110,11 @@ class RolloutClient:
     async def _call_with_retries(
         self, path: str, body: Json, read_timeout: float, headers: Mapping[str, str] | None = None
     ) -> Json:
-        """POST `body`, and retry while the gateway is down, or is discovering the workers after an outage."""
+        """POST `body` to `path` and return the reply, retrying while the gateway is unavailable.
+
+        For `DISCOVERY_SECONDS` after an outage, errors about a missing model, revision or worker are retried
+        too, since a restarted gateway needs time to find the workers.
+        """
         is_retry = False
 
         async def call() -> Json:

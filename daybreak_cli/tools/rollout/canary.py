@@ -1,4 +1,8 @@
-"""Runs a rollout's canary phase: first the fixed prompts, then each share of the traffic in turn."""
+"""Runs a rollout's canary phase, which decides whether a new model revision may be promoted.
+
+The canary's answers to fixed prompts are first compared with the stable revision's. The canary then gets a
+rising fraction of live traffic, while failures and latency are compared.
+"""
 
 import asyncio
 import itertools
@@ -31,7 +35,10 @@ NUM_EXTRA_SENDERS = 2
 
 @dataclass(frozen=True)
 class RolloutConfig:
-    """Holds a rollout's stages and limits. Each of `shares` is the canary's traffic share in one stage."""
+    """Holds the settings of a canary rollout: the traffic stages, and the limits that the canary must meet.
+
+    `shares` has one entry for each stage: the fraction of new conversations that go to the canary.
+    """
 
     shares: Sequence[float]
     stage_seconds: float
@@ -47,10 +54,11 @@ class CanaryRejectedError(Exception):
 
 
 class CanaryPhase:
-    """Compares a canary revision with the stable one on answers, failures and latency.
+    """Tests a new model revision (the canary) against the stable one on answers, failures and latency.
 
-    The gateways withdraw a canary whose lease is not renewed, so `run` polls them throughout, and slow
-    requests run in other tasks. `first_report` is the gateway's reply to the rollout's "begin" step.
+    The gateways withdraw the canary unless they get regular keep-alive calls, so `run` sends those throughout
+    and leaves slow requests to other tasks. The constructor's `first_report` is the gateway's reply to the
+    rollout's "begin" step.
     """
 
     def __init__(
@@ -76,7 +84,10 @@ class CanaryPhase:
         self.checks: dict[tuple[str, float], CanaryCheck] = {}
 
     async def run(self) -> None:
-        """Return if the canary passes every check, and raise `CanaryRejectedError` if it does not."""
+        """Compare the two revisions' answers to fixed prompts, and then run each stage of live traffic.
+
+        Return if the canary passes every check, and raise `CanaryRejectedError` otherwise.
+        """
         await self._compare_answers()
         senders = [asyncio.create_task(self._send_extra_traffic(first)) for first in range(NUM_EXTRA_SENDERS)]
         try:
@@ -121,7 +132,12 @@ class CanaryPhase:
             raise CanaryRejectedError(f"It did not answer {prompt.name}: {error}") from error
 
     async def _run_stage(self, shares: Sequence[float]) -> None:
-        """Run the stage for the last of `shares`. The earlier stages count too in the failure check."""
+        """Send the fraction `shares[-1]` of new conversations to the canary, and check failures and latency.
+
+        The other `shares` are those of the earlier stages, whose conversations also count in the failure
+        check. An inconclusive result doubles the stage's length, at most twice. Raises `CanaryRejectedError`
+        if the canary does not pass.
+        """
         config, share, start = self._config, shares[-1], time.monotonic()
         self._log(f"Sending {100 * share:g}% of new conversations to {self._canary}.")
         for evaluation in range(MAX_EVALUATIONS):
@@ -140,9 +156,11 @@ class CanaryPhase:
         )
 
     async def _observe(self, shares: Sequence[float], start: float, seconds: float, min_count: int) -> None:
-        """Poll until `seconds` have passed since `start` and each revision has had `min_count` conversations.
+        """Poll the gateway for statistics until the current stage has enough data to be judged.
 
-        A significant excess of failures rejects the canary at once.
+        That is when `seconds` have passed since the monotonic time `start`, and each revision has had
+        `min_count` conversations. `shares` holds the canary's traffic fraction in each stage so far, ending
+        with the current one. A significant excess of failures raises `CanaryRejectedError` at once.
         """
         count, counted_at = 0, time.monotonic()
         while True:
@@ -162,7 +180,10 @@ class CanaryPhase:
             await asyncio.sleep(POLL_SECONDS)
 
     async def _send_extra_traffic(self, first: int) -> None:
-        """Send the fixed prompts, from index `first`, as conversations while client traffic is too low."""
+        """Add synthetic conversations whenever clients send too few for the stage to end on time.
+
+        Cycles through the fixed prompts, starting at index `first`, and runs until cancelled.
+        """
         first_turns = [prompt for prompt in self._prompts if prompt.is_first_turn] or built_in_prompts(
             has_chat_template=False, accepts_images=False
         )
@@ -174,7 +195,12 @@ class CanaryPhase:
                 await asyncio.sleep(POLL_SECONDS)
 
     async def _renew_lease(self, share: float) -> bool:
-        """Renew the lease at `share`, collect the stats, and return whether the canary is ready."""
+        """Send a keep-alive that gives the canary the fraction `share` of new conversations.
+
+        Store the statistics from the gateway's reply, and return whether the canary's workers are ready.
+        Raises `CanaryRejectedError` if the canary was withdrawn, or its workers have changed or stayed
+        unready.
+        """
         report = await self._client.step("hold", share)
         if report["outcome"]:
             raise CanaryRejectedError(

@@ -1,4 +1,4 @@
-"""Turns the gateways' canary stats into a verdict on answers, failures and each latency."""
+"""Judges a canary revision against the stable one on answer similarity, failure rate and latency."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -36,7 +36,7 @@ class CanaryCheck:
 
 @dataclass
 class RevisionStats:
-    """Holds the counts and latencies of the conversations that began on one revision in one stage."""
+    """Holds the conversation count, failures and latencies of one model revision in one rollout stage."""
 
     num_conversations: int = 0
     failed_ids: set[str] = field(default_factory=set)
@@ -49,9 +49,9 @@ class RevisionStats:
 
     @property
     def sample_size(self) -> int:
-        """Return the number of conversations, which is at least the number that failed.
+        """Return the denominator of the failure rate: the count of conversations, or of failures if larger.
 
-        The two can disagree when a conversation began at a gateway that never reported it.
+        Failures can outnumber conversations when a conversation began at a gateway that never reported it.
         """
         return max(self.num_conversations, self.num_failures)
 
@@ -64,11 +64,17 @@ class ObservedStats:
         self._by_gateway: dict[str, list[Mapping[str, Any]]] = {}
 
     def update(self, by_gateway: Mapping[str, list[Mapping[str, Any]]]) -> None:
-        """Replace the stats of the given gateways. Each has a list of `StageStats` messages, as JSON."""
+        """Store the latest statistics of each gateway in `by_gateway`, and keep those of the other gateways.
+
+        `by_gateway` maps each gateway to its list of `StageStats` protobuf messages, as JSON.
+        """
         self._by_gateway |= by_gateway
 
     def at_share(self, share: float) -> tuple[RevisionStats, RevisionStats]:
-        """Return the stable revision's and the canary's stats for conversations that began at `share`."""
+        """Return the (stable, canary) statistics of one rollout stage, summed over all gateways.
+
+        The stage is identified by `share`, the fraction of new conversations that the canary got in it.
+        """
         found = {name: RevisionStats() for name in self._names}
         for part in (part for parts in self._by_gateway.values() for part in parts if part["share"] == share):
             if total := found.get(part["revision"]):
@@ -81,7 +87,9 @@ class ObservedStats:
 
 
 def check_answers(name: str, similarities: Sequence[float], min_similarity: float) -> CanaryCheck:
-    """Check that the mean similarity of the answers is at least `min_similarity`.
+    """Check that the canary's answers have a mean similarity to the stable ones of at least `min_similarity`.
+
+    `similarities` has a value from 0 to 1 for each prompt, and `name` labels the check in the report.
 
     The prompts are fixed and the answers greedy, so the mean is exact and needs no significance test.
     """
@@ -92,9 +100,10 @@ def check_answers(name: str, similarities: Sequence[float], min_similarity: floa
 
 
 def check_failures(stats: ObservedStats, shares: Sequence[float]) -> CanaryCheck:
-    """Compare the two revisions' failure rates over the stages in `shares`.
+    """Check that the canary's failure rate is at most `FAILURE_MARGIN` above the stable revision's.
 
-    The test is stratified by stage, since stages differ in share and in load.
+    `shares` names the rollout stages to include, each by the canary's fraction of the traffic. The test is
+    stratified by stage, since stages differ in that fraction and in load.
     """
     stages = [(share, *stats.at_share(share)) for share in shares]
     p_value = failures_p_value((share, new.num_failures, old.num_failures) for share, old, new in stages)
@@ -113,7 +122,9 @@ def check_failures(stats: ObservedStats, shares: Sequence[float]) -> CanaryCheck
 
 
 def check_latencies(stats: ObservedStats, share: float, max_slowdown: float) -> list[CanaryCheck]:
-    """Compare the two revisions' median time to first token and time per token in one stage.
+    """Check that the canary's median TTFT and TPOT are at most `max_slowdown` times the stable revision's.
+
+    Only the rollout stage in which the canary got the fraction `share` of the traffic counts.
 
     A check with too few samples is left out. A reply of one token, for example, has no time per token.
     """

@@ -1,4 +1,7 @@
-"""Provides the fixed prompts that both revisions answer: built-in ones, or those of `--prompts`."""
+"""Provides the prompts on which a rollout compares the canary's answers with the stable revision's.
+
+The prompts are built in, or are read from the `--prompts` file.
+"""
 
 import base64
 import io
@@ -62,7 +65,7 @@ class FixedPrompt:
 
     @property
     def is_first_turn(self) -> bool:
-        """Return whether the prompt has no assistant turn, so that a gateway counts a new conversation."""
+        """Return whether the prompt has no assistant message, and so counts as a new conversation."""
         return all(message.get("role") != "assistant" for message in self.body.get("messages", ()))
 
     @property

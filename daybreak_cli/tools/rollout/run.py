@@ -56,7 +56,10 @@ def run_rollout(http: HttpClient, revision: str, config: RolloutConfig, *, force
 
 
 async def _promote_or_roll_back(phase: CanaryPhase, client: RolloutClient) -> tuple[Json, str]:
-    """Run the canary phase and end the rollout. Return the gateway's last report, and the reason."""
+    """Run the canary checks, and promote the new revision if they pass or roll it back if they do not.
+
+    Return the gateway's JSON reply to that last step, and a sentence that explains the outcome.
+    """
     try:
         await phase.run()
         report = await client.step("promote")

@@ -13,12 +13,14 @@ TokenLogprobs = tuple[str, Mapping[str, float]]
 
 
 def failures_p_value(stages: Iterable[tuple[float, int, int]]) -> float:
-    """Return an always-valid p-value for the hypothesis that the canary fails no more often than stable.
+    """Return a p-value for the hypothesis that the canary fails no more often than the stable revision.
 
-    Each stage is (the canary's traffic share, its failures, the stable revision's failures). Under the
-    hypothesis, a failure is the canary's with probability at most its share. The mean likelihood ratio over
-    `RISK_RATIOS` is then a supermartingale, so by Ville's inequality the p-value may be checked after every
-    failure without raising the false-alarm rate.
+    Each of `stages` is (the canary's fraction of the traffic, the canary's failures, the stable revision's
+    failures). The test is sequential, so the p-value may be checked after every failure without raising the
+    false-alarm rate.
+
+    Under the hypothesis, a given failure is the canary's with a probability of at most that fraction. The
+    mean likelihood ratio over `RISK_RATIOS` is then a supermartingale, and Ville's inequality applies.
     """
     logs = [0.0] * len(RISK_RATIOS)
     for share, canary, stable in stages:
@@ -30,7 +32,9 @@ def failures_p_value(stages: Iterable[tuple[float, int, int]]) -> float:
 
 
 def slowdown_p_value(stable: Sequence[float], canary: Sequence[float], max_slowdown: float) -> float:
-    """Return the p-value for the canary's times being at most `max_slowdown` times the stable ones.
+    """Return a p-value for the hypothesis that the canary is at most `max_slowdown` times as slow as stable.
+
+    `stable` and `canary` are latency samples of the two revisions.
 
     This is a one-sided Mann-Whitney test with the normal approximation. Ties are not corrected for, which
     only makes it more conservative.

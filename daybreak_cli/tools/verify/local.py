@@ -1,4 +1,4 @@
-"""Implements `daybreak verify MODEL`: the in-process checks, and then the release gate if asked for."""
+"""Implements `daybreak verify MODEL`: checks in this process and, with `--release`, on real servers."""
 
 import importlib.metadata
 import platform
@@ -19,10 +19,11 @@ from daybreak_engine.distributed.size_checks import check_parallel_sizes
 
 
 def verify_model(report: VerifyReport, given: Settings, options: checks.VerifyOptions) -> None:
-    """Validate the options, run the stages that they ask for, and record the results in `report`.
+    """Check a model against a reference implementation, and record the results in `report`.
 
-    Only the model, engine and parallelism settings are taken from `given`. A deployment's config file can
-    therefore be used without touching its live Redis or ports.
+    With `options.release`, servers are then started and tested too. Only the model, engine and parallelism
+    settings are taken from `given`, so a deployment's config file can be used without touching that
+    deployment's Redis or ports.
     """
     settings = _only(given, "Model", "Engine")
     model, golden = open_model(settings), read_golden(options.golden) if options.golden else None
@@ -57,6 +58,9 @@ def verify_model(report: VerifyReport, given: Settings, options: checks.VerifyOp
 
 
 def _only(settings: Settings, *groups: str) -> Settings:
-    """Return settings that keep the values of these flag groups, and have defaults for all others."""
+    """Return a copy of `settings` in which every option outside `groups` is reset to its default.
+
+    `groups` are titles of sections of `daybreak serve --help`, such as "Model" or "Engine".
+    """
     names = [flag.name for group in groups for flag in GROUPS[group] if hasattr(settings, flag.name)]
     return replace(Settings(**{name: getattr(settings, name) for name in names}), prepare_only=False)

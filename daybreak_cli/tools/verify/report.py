@@ -38,9 +38,9 @@ class Table:
 
 @dataclass(frozen=True)
 class Divergence:
-    """Describes a point at which the model differs from the reference by more than the tolerance.
+    """Describes an intermediate tensor that differs from the reference's by more than the tolerance.
 
-    A point is a named value in the forward pass, such as one module's input or output.
+    `point` is the tensor's name, such as that of one module's input or output.
     """
 
     part: str
@@ -182,7 +182,7 @@ class VerifyReport:
                 print_table(table.title, table.columns, table.rows)
 
     def conclude(self) -> None:
-        """Print the facts, the stages that were not run, and the conclusion."""
+        """Print the end of the report: details of the model and host, the stages not run, and the result."""
         print_table(self.subject, ("", ""), self.facts.items())
         if self.not_run:
             console().print(f"Not run: {', '.join(self.not_run).lower()}.")

@@ -1,4 +1,4 @@
-"""Runs `daybreak verify` on a live mesh or on a model, and then outputs the report."""
+"""Runs the checks of `daybreak verify`, on a model or on a running deployment, and outputs the report."""
 
 import signal
 import sys
@@ -13,7 +13,10 @@ from daybreak_cli.tools.verify.report import VerifyReport
 def run_verify(
     check: Callable[[VerifyReport], None], subject: str, page: Path | None, *, as_json: bool
 ) -> int:
-    """Let `check` fill in a report, print it, write it to `page` as HTML, and return the exit status."""
+    """Call `check` with an empty report to fill in, print that report, and return the exit status.
+
+    `subject` is the report's title. If `page` is given, the report is also written to that file as HTML.
+    """
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # SIGTERM then cleans up as Ctrl-C does.
     report = VerifyReport(subject, is_printed=not as_json)
     check(report)

@@ -1,4 +1,4 @@
-"""Calls a live mesh with an admin key, to list its workers and get replies from chosen ones."""
+"""Calls a gateway with an admin key, to list its workers and to send requests to specific workers."""
 
 import random
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ GREEDY = {"temperature": 0, "repetition_penalty": 1}
 
 @dataclass(frozen=True)
 class ScoredReply:
-    """Holds a reply's tokens and log-probabilities, which are the only fields that `==` compares."""
+    """Holds the token ids and logprobs of one generated reply. `==` ignores the other fields."""
 
     tokens: list[int]
     logprobs: list[float]
@@ -27,13 +27,19 @@ class ScoredReply:
 
 
 class MeshClient(HttpClient):
-    """Sends `verify`'s requests to a gateway. Choosing the workers of a request needs an admin key."""
+    """Sends the test requests of `daybreak verify` to a gateway, and can route each to specific workers.
+
+    Naming the workers needs an admin API key.
+    """
 
     # If set, requests go only to these workers, which are those of one revision.
     worker_ids: Sequence[str] = ()
 
     async def services(self, *roles: str, ready: bool = True) -> list[Json]:
-        """Return the status of the model's ready workers in these roles, or with `ready=False` the others."""
+        """Return the `/admin/status` entry of each ready worker of this model that has one of `roles`.
+
+        With `ready=False`, return the entries of the workers that are not ready instead.
+        """
         return [
             each
             for each in (await self.call("/admin/status"))["services"]
@@ -43,7 +49,7 @@ class MeshClient(HttpClient):
         ]
 
     async def counters(self, name: str) -> dict[str, float]:
-        """Return one status counter of each ready worker, by worker id."""
+        """Return each ready worker's status counter `name`, such as "decoded_tokens", by worker id."""
         return {each["id"]: each.get(name, 0) for each in await self.services(*ROLES)}
 
     async def new_prompt(self, rng: random.Random, length: int) -> list[int]:
@@ -70,10 +76,11 @@ class MeshClient(HttpClient):
         return whole | GREEDY | fields
 
     async def ask(self, body: Json, *workers: str, bypass_cache: bool = False) -> ScoredReply:
-        """Send the request to the named workers, or to any if none is named, and return the reply.
+        """Send a completion or chat request, and return the reply's tokens and logprobs.
 
-        `bypass_cache` also asks for a completion's prompt logprobs, which rules out the prefix cache. It has
-        no effect on a chat.
+        `workers` are the ids of the workers that must serve the request. With none, the gateway chooses.
+        `bypass_cache` makes a completion skip the prefix cache, by asking for prompt logprobs. It has no
+        effect on a chat.
         """
         is_chat = "messages" in body
         reply = await self.call(

@@ -1,4 +1,4 @@
-"""Checks that a live mesh gives the same reply regardless of caching, batching and choice of workers."""
+"""Checks that a running deployment gives the same reply regardless of caching, batching and routing."""
 
 import asyncio
 import itertools
@@ -25,10 +25,10 @@ UNUSED = "the gateway did not use {}; its log says why"
 
 
 class ReplyComparer:
-    """Compares replies from the given workers, either bit for bit or within rounding.
+    """Decides whether two replies to the same request agree in their tokens and logprobs.
 
-    The comparison is exact if all the workers use the `cpu` backend, on one host, with the same number of
-    ranks.
+    Replies must be bit-identical if all the workers passed to the constructor use the `cpu` backend, on one
+    host, with the same number of ranks. Otherwise small rounding differences are allowed.
     """
 
     def __init__(self, workers: Sequence[Json]) -> None:
@@ -77,10 +77,15 @@ async def check_mesh(
     *,
     is_release: bool = False,
 ) -> list[ScoredReply]:
-    """Check that the mesh's replies agree with each other, and return the cold-cache replies.
+    """Check that a running deployment gives the same replies however the requests are executed.
 
-    `alone` holds the replies that a single worker gave for the same seed, if there are any to compare with.
-    With `is_release`, a check that has to be skipped makes the report incomplete.
+    Random prompts from `seed` are sent once with a cold prefix cache, and those first replies are returned.
+    They are compared with the replies from a warm cache, in a batch, and as prompt logprobs. Each reachable
+    worker is then compared with the others of its role.
+
+    If `alone` is not empty, it holds what this function returned for a single-worker server and the same
+    seed, and the first replies must match those too. With `is_release`, a check that has to be skipped makes
+    the report incomplete.
     """
     room = (await mesh.find_model())["max_model_len"] - REPLY_TOKENS - 1
     workers, rng = await mesh.services("prefill", "decode"), random.Random(seed)
@@ -134,9 +139,11 @@ async def _check_pairs(
     rng: random.Random,
     length: int,
 ) -> None:
-    """Check that each prefill and decode pair, and each decode worker alone, matches the first decode worker.
+    """Check that a reply does not depend on which prefill and decode workers serve the request.
 
-    Each route gets a new prompt, so that every KV block has to be transferred.
+    Every prefill-decode pair is tried, and so is every further decode worker doing its own prefill. The
+    baseline is the first decode worker doing its own prefill. Each try gets a new prompt of `length` tokens,
+    so that every KV block has to be transferred.
     """
     prefills, decodes = ([w["id"] for w in workers if w["role"] == role] for role in ("prefill", "decode"))
     routes = [*itertools.product(prefills, decodes), *((decode,) for decode in decodes[1:])]
@@ -162,7 +169,10 @@ async def _check_pairs(
 async def _check_vision_workers(
     stage: VerifyStage, mesh: MeshClient, encoders: Sequence[Json], decode: Json, rng: random.Random
 ) -> None:
-    """Check that each vision worker gives the same reply as the first one does about a new image."""
+    """Check that a reply about an image does not depend on which vision worker encodes the image.
+
+    Each of `encoders` is compared with the first one. The worker `decode` generates all the replies.
+    """
     comparer, is_sound = ReplyComparer([decode, *encoders]), True
     for encoder in encoders[1:]:
         seed, replies, idle = rng.getrandbits(32), [], []
@@ -177,10 +187,10 @@ async def _check_vision_workers(
 
 
 async def check_against_golden(stage: VerifyStage, mesh: MeshClient, golden: "Golden", limit: float) -> None:
-    """Check the mesh's prompt logprobs for the golden sample's text against the reference's.
+    """Check that a running server's prompt logprobs match those of a reference implementation.
 
-    Each error is measured in standard deviations of its position's logits, and the median must be within
-    `limit`.
+    `golden` holds the prompt and the reference's logits. Each token's error is divided by the standard
+    deviation of the logits at its position, and the median error must be at most `limit`.
     """
     tokens = golden.sample.text[: (await mesh.find_model())["max_model_len"]]
     logits = golden.logits[: len(tokens) - 1]

@@ -1,4 +1,4 @@
-"""Runs a whole mesh as a child process that exits when its parent does, even if the parent is killed."""
+"""Runs `daybreak serve` in a child process that exits when its parent does, even if the parent is killed."""
 
 import contextlib
 import os
@@ -23,7 +23,10 @@ LOG_LINES = 3
 
 @contextlib.contextmanager
 def serving(settings: Settings) -> Iterator[None]:
-    """Start a mesh, wait until it is ready, and stop all of its processes when the block ends."""
+    """Run `daybreak serve` with `settings` in a child process for the duration of the `with` block.
+
+    The block is entered once the server is ready. All of the server's processes are stopped when it ends.
+    """
     command = sys.executable, "-P", "-m", __name__
     with (
         tempfile.TemporaryFile() as log,

@@ -1,6 +1,6 @@
 """Kills and drains workers in mid-request, and checks that replies do not change.
 
-It signals processes by pid, so it is only for a mesh that this process has started.
+Workers are signalled by pid, so this is only for servers that this process has started.
 """
 
 import asyncio
@@ -27,7 +27,11 @@ Fault = Callable[[MeshClient, Json], Awaitable[object]]
 
 
 async def inject_faults(stage: VerifyStage, mesh: MeshClient) -> None:
-    """Kill a prefill worker, then kill and drain a decode worker, and check replies, recovery and leaks."""
+    """Check that a reply is unchanged when a worker is lost in mid-request.
+
+    Three faults are tried: a killed prefill worker, a killed decode worker and a drained decode worker.
+    Afterwards, all workers must be ready again, and none may still hold KV blocks.
+    """
     context, workers = (await mesh.find_model())["max_model_len"], await mesh.services("prefill", "decode")
     prompt, comparer = (
         await mesh.new_prompt(random.Random(1), min(PROMPT_TOKENS, context // 2)),
@@ -66,9 +70,9 @@ async def inject_faults(stage: VerifyStage, mesh: MeshClient) -> None:
 
 
 async def _without_prefill(mesh: MeshClient, body: Json) -> ScoredReply:
-    """Return the reply to a request whose prefill worker is killed.
+    """Send the request `body`, kill the prefill worker that has it, and return the reply that still arrives.
 
-    The worker is frozen first, so that it is sure to die while it has the request.
+    The worker is paused with SIGSTOP first, so that it cannot finish the prefill before it is killed.
     """
     victim = (await mesh.services("prefill"))[0]
     os.kill(victim["pid"], signal.SIGSTOP)
@@ -81,9 +85,10 @@ async def _without_prefill(mesh: MeshClient, body: Json) -> ScoredReply:
 
 
 async def _without_decode(mesh: MeshClient, body: Json, fault: Fault, length: int) -> ScoredReply | None:
-    """Stream a reply, apply `fault` to its decode worker after the first token, and return the reply.
+    """Stream the request `body`, disrupt its decode worker after the first token, and return the reply.
 
-    Return None if the fault came too late: all `length` tokens arrived and no other worker had to take over.
+    `fault` kills or drains the worker. Return None if the fault came too late: all `length` expected tokens
+    arrived, and no other worker had to take over.
     """
 
     async def has_migration_target() -> bool:

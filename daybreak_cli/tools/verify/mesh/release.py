@@ -1,4 +1,8 @@
-"""Runs the `--release` stages on real processes: one worker, several ranks, a split mesh, load, faults."""
+"""Runs the end-to-end tests of `daybreak verify --release` on real server processes.
+
+The stages are: a single worker, a worker with several ranks, disaggregated prefill and decode, a load test,
+and fault injection.
+"""
 
 import asyncio
 import contextlib
@@ -39,7 +43,10 @@ T = TypeVar("T")
 
 
 class ReleaseGate:
-    """Runs the release stages, each on a mesh that it starts. `settings` must describe a single rank."""
+    """Starts servers in several configurations, and tests each end to end for `daybreak verify --release`.
+
+    The `settings` passed to the constructor must describe a single rank.
+    """
 
     def __init__(
         self, report: VerifyReport, settings: Settings, model: Model, target: AccuracyTarget
@@ -49,9 +56,9 @@ class ReleaseGate:
         self._url = ""
 
     def run(self, ranks: Settings) -> None:
-        """Run the stages in order, and stop after one that fails.
+        """Test a single worker, several ranks, disaggregated serving, load and faults, until a stage fails.
 
-        `ranks` holds the settings with the parallel sizes that the user asked for, if any.
+        `ranks` holds the settings for the multi-rank stage, with any parallel sizes that the user asked for.
         """
         report, alone = self._report, []
         with report.stage(SINGLE) as stage, self._serving(self._settings):
@@ -91,15 +98,21 @@ class ReleaseGate:
         return asyncio.run(run())
 
     def _check(self, stage: VerifyStage, alone: Sequence[ScoredReply] = ()) -> list[ScoredReply]:
-        """Check the running mesh against the reference and itself, and return its cold-cache replies."""
+        """Check the running server's accuracy and consistency, and record the results in `stage`.
+
+        Prompt logprobs are compared with the reference implementation's. Replies from a cold prefix cache are
+        compared with cached and batched replies, and with `alone`, the single-worker stage's replies, if
+        given. Return the cold-cache replies.
+        """
         golden, limit = self._target.golden, self._target.logit_limit
         self._with_client(lambda mesh: check_against_golden(stage, mesh, golden, limit))
         return self._with_client(lambda mesh: check_mesh(stage, mesh, 0, alone, is_release=True))
 
     def _parallel_settings(self, stage: VerifyStage, asked: Settings) -> Settings | None:
-        """Return the settings for the parallel stage, or None if this host has too few accelerators.
+        """Return the settings for the multi-rank stage, or None if this host has too few accelerators.
 
-        The default is two ranks: tensor parallel if the model divides that way, and else pipeline parallel.
+        The parallel sizes in `asked` are used if they give several ranks. The default is two ranks: tensor
+        parallel if the model can be sharded in two, and otherwise pipeline parallel.
         """
         if ParallelConfig.of(asked).world_size == 1:
             if asked.device in ("cuda", "npu") and torch.accelerator.device_count() < 2:

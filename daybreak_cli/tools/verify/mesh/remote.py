@@ -1,4 +1,4 @@
-"""Implements `daybreak verify --url`, which checks a live mesh."""
+"""Implements `daybreak verify --url`, which checks a deployment that is already running."""
 
 import asyncio
 import secrets
@@ -13,7 +13,11 @@ from daybreak_core.errors import SetupError
 def verify_url(
     report: VerifyReport, url: str, api_key: str | None, model: str | None, path: Path | None
 ) -> None:
-    """Check each revision of a live mesh against itself, and against the golden file at `path` if given."""
+    """Check that the deployment at `url` gives the same replies regardless of caching, batching and routing.
+
+    Each revision of the model is checked separately. If `path` names a file of reference outputs
+    (`--golden`), prompt logprobs are also compared with that file. The results are recorded in `report`.
+    """
     golden = None
     if path:  # Only a golden file needs torch.
         from daybreak_cli.tools.verify.model.golden import read_golden

@@ -53,7 +53,7 @@ class VerifyOptions:
 
 @dataclass(frozen=True)
 class AccuracyTarget:
-    """Holds the reference values and the logit tolerance that the release gate's servers must meet."""
+    """Holds the reference outputs and the error limit that servers must meet in `verify --release`."""
 
     golden: Golden
     logit_limit: float
@@ -62,11 +62,13 @@ class AccuracyTarget:
 def verify_worker(
     report: VerifyReport, settings: Settings, model: Model, golden: Golden | None, options: VerifyOptions
 ) -> AccuracyTarget | None:
-    """Run the in-process stages on one rank, and record their results in `report`.
+    """Check the model's weights, operators, layers and logits in this process, and record them in `report`.
 
-    Return the accuracy target for the release gate, or None if an error prevented the logits check. Failed
-    checks do not stop the run, because the later stages help to locate a fault. The exception is damaged
-    weights with no golden file, since the reference would read the same weights.
+    `golden` holds the reference outputs, which are computed here if it is None. Return the reference outputs
+    and the logit tolerance for the `--release` tests, or None if an error prevented the logits check.
+
+    Failed checks do not stop the run, because the later stages help to locate a fault. The exception is
+    damaged weights when `golden` is None, since the reference would read the same weights.
     """
     sources, under_test, target = None, None, None
     with report.stage(WEIGHTS) as stage:
@@ -106,7 +108,10 @@ def verify_worker(
 
 
 def declare_network(model: Model) -> tuple[WeightScope, LanguageModel]:
-    """Build the model's network without reading any weights, and return its weight scope and the network."""
+    """Build the model's modules without reading any weights.
+
+    Return the `WeightScope`, which lists the parameters that the modules declared, and the top-level module.
+    """
     return (scope := WeightScope(Backend(torch.device("cpu")))), build_network(scope, model)
 
 
@@ -119,10 +124,10 @@ def make_checkpoint_reader(model: Model, checkpoint: Checkpoint) -> CheckpointRe
 
 
 def make_reference(settings: Settings, model: Model, sources: CheckpointReader, tokens: int | None) -> Golden:
-    """Compute the expected values on a new sample with `tokens` tokens of text.
+    """Run a reference implementation on a test input of `tokens` text tokens, and return its activations.
 
-    The reference is transformers if it is installed and implements the family, and otherwise Daybreak's own
-    reference backend.
+    The reference is transformers if that is installed and implements the architecture, and otherwise
+    Daybreak's own reference backend. `sources` reads the checkpoint's tensors.
     """
     sample = make_sample(model, tokens or min(DEFAULT_TOKENS, model.architecture.max_positions))
     if settings.threads:
@@ -136,7 +141,10 @@ def make_reference(settings: Settings, model: Model, sources: CheckpointReader, 
 
 
 def _describe_reference(stage: VerifyStage, report: VerifyReport, golden: Golden) -> None:
-    """Record where the expected values came from, and whether that source is independent of Daybreak."""
+    """Record in the report which implementation produced the reference outputs in `golden`.
+
+    If Daybreak's own reference backend did, the check of the model's equations is recorded as skipped.
+    """
     report.facts["reference"] = golden.source
     sample = f"{len(golden.sample.tokens)} tokens{' with an image' if golden.sample.image else ''}"
     stage.check("source", True, f"{golden.source}: {len(golden.points):,} points on {sample}")
@@ -150,7 +158,10 @@ def _describe_reference(stage: VerifyStage, report: VerifyReport, golden: Golden
 
 
 def _check_operators(stage: VerifyStage, report: VerifyReport, under_test: ModelUnderTest) -> None:
-    """Compare each operator that the model uses with its reference definition, and report fallbacks."""
+    """Compare each backend operator that the model uses with the reference backend's implementation.
+
+    Also report the operators for which the backend falls back to that implementation.
+    """
     for part, loaded in under_test.parts.items():
         ops, numerics = loaded.ops, loaded.numerics
         cases = cases_for(under_test.model, part, [parameter for parameter, _ in loaded.weights])
@@ -174,7 +185,11 @@ def _check_operators(stage: VerifyStage, report: VerifyReport, under_test: Model
 
 
 def _report_layers(stage: VerifyStage, comparison: Comparison, is_release: bool) -> None:
-    """Record a finished comparison's results: a table by layer, the divergences and the near-ties."""
+    """Add the results of the layer-by-layer comparison with the reference to `stage`.
+
+    They are a table of errors by layer, the tensors that exceeded their tolerance, and the top-k selections
+    that differ only by rounding. With `is_release`, untested sparse attention makes the report incomplete.
+    """
     point_errors, faults = list(comparison.point_errors.values()), comparison.divergences
     rows = []
     for (part, layer), group in groupby(point_errors, lambda errors: (errors.part, errors.layer)):
@@ -209,9 +224,9 @@ def _report_layers(stage: VerifyStage, comparison: Comparison, is_release: bool)
 def _report_uncompared_layers(
     stage: VerifyStage, comparison: Comparison, under_test: ModelUnderTest, has_image: bool, is_release: bool
 ) -> None:
-    """Record a skipped check for the layers in which no point was compared.
+    """Record a skipped check for the layers in which no activation was compared with the reference.
 
-    For example, a reference without an image has no points in the vision encoder.
+    For example, a reference that was run without an image has no activations of the vision encoder.
     """
     compared = {(errors.part, errors.layer) for errors in comparison.point_errors.values()}
     for part, loaded in under_test.parts.items():

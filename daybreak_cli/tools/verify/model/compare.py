@@ -1,7 +1,8 @@
-"""Compares each point of the forward pass with the reference, and overwrites it with the reference's values.
+"""Compares each intermediate tensor of a forward pass with a reference implementation's.
 
-Because of the overwriting, an error never propagates to the next point. Each point's tolerance therefore
-covers only the few operators since the previous point, and a fault shows up only where it occurs.
+After the comparison, the tensor is overwritten with the reference's values, so an error never propagates.
+Each tolerance therefore covers only the few operators since the previous compared tensor, and a fault shows
+up only where it occurs. A compared tensor is called a "point".
 """
 
 import math
@@ -23,7 +24,11 @@ from daybreak_engine.probe.compare import FLOAT32_TOLERANCE, HALF_TOLERANCE
 
 @dataclass
 class PointErrors:
-    """Tracks one point over all steps, and keeps the row whose error is largest relative to its limit."""
+    """Tracks how far one intermediate tensor is from the reference, over all prefill and decode steps.
+
+    It keeps the row (a token or an image patch) whose error is largest relative to the tolerance, and the
+    phases in which the tolerance was exceeded.
+    """
 
     name: str
     part: str
@@ -66,16 +71,17 @@ class NearTie:
 
 
 class Comparison(ForwardHook):
-    """Compares a forward pass with golden values, and collects its divergences and near-ties.
+    """Compares each intermediate tensor of a forward pass with the reference's, and collects the mismatches.
 
-    A row's error is the L2 norm of its difference from the reference, divided by the reference row's norm. A
-    different selection of experts or sparse-attention keys is a near-tie if its margin is within the
-    tolerance of the operators that computed the scores, and otherwise a divergence. In both cases, the model
-    continues with the reference's selection.
+    The error of a token is the L2 norm of its difference from the reference, divided by the reference's norm.
+
+    If the model selects other experts or sparse-attention keys than the reference, that is a harmless
+    near-tie when the scores differ by no more than the tolerance of the operators that computed them, and
+    otherwise a divergence. In both cases, the model continues with the reference's selection.
     """
 
     def __init__(self, golden: Golden, only_selections: bool = False) -> None:
-        """Prepare to compare one run with `golden`.
+        """Prepare to compare one run of the model with the reference activations in `golden`.
 
         With `only_selections`, activations are neither compared nor overwritten, and the model follows only
         the reference's selections of experts and keys.
@@ -92,12 +98,15 @@ class Comparison(ForwardHook):
 
     @property
     def divergences(self) -> list[Divergence]:
-        """The points that exceeded their tolerance, in the order of the forward pass."""
+        """The intermediate tensors whose error exceeded the tolerance, in the order of the forward pass."""
         return [errors.divergence() for errors in self.point_errors.values() if errors.failed_in]
 
     @property
     def unmatched(self) -> list[str]:
-        """The reference's points that were not compared: misnamed ones, and those inside an operator."""
+        """The names of the reference's tensors that were never compared.
+
+        Such a tensor is misnamed, or exists only inside one of Daybreak's operators.
+        """
         return [name for name in self._points if name not in self.point_errors]
 
     def on_point(self, point: Point) -> bool:
@@ -184,9 +193,10 @@ class Comparison(ForwardHook):
         return True
 
     def _golden_selection(self, name: str) -> Tensor | None:
-        """Return this step's rows of a golden routing or top-k tensor, or None if it is missing.
+        """Return the reference's expert ids, routing weights or selected keys for this step's tokens.
 
-        A tensor of the wrong size also gives None, and is recorded as a divergence.
+        `name` is the tensor's name in the reference. The result is None if the tensor is missing, or if it
+        has the wrong size, which is also recorded as a divergence.
         """
         stored = self._points.get(name)
         if stored is not None and (not stored.numel() or stored.numel() % self._length):
@@ -195,9 +205,9 @@ class Comparison(ForwardHook):
         return None if stored is None else stored.reshape(self._length, -1)[self.rows]
 
     def _golden_rows(self, point: Point, stored: Tensor) -> Tensor | None:
-        """Return a point's golden values as [all rows, width], or None if their shape does not fit.
+        """Reshape the reference tensor `stored` to [all tokens or patches, width], to compare with `point`.
 
-        Image patches are reordered to match Daybreak's order.
+        Image patches are reordered to match Daybreak's order. Return None if the shapes do not fit.
         """
         x = point.values.flatten(1)
         rows = len(x) if self.phase == VISION else self._length
@@ -216,17 +226,29 @@ class Comparison(ForwardHook):
         return all_rows[self._patch_orders[rows]]
 
     def _has_patch_order(self, point: Point) -> bool:
-        """Return whether a vision point's rows may be in an implementation's own patch order."""
+        """Return whether the reference may list this vision tensor's patches in another order than Daybreak.
+
+        That is so inside the encoder's layers, and for a tensor with as many rows as one already reordered.
+        """
         return layer_of(point.name) is not None or len(point.values) in self._patch_orders
 
     def _record_margins(self, name: str, differs: Tensor, margins: Tensor, history: OperatorHistory) -> None:
-        """Record one step's selection margins, and a near-tie for each difference within tolerance."""
+        """Record how far one step's top-k selections, of experts or of keys, are from the reference's.
+
+        For each token, `differs` says whether the selection differs, and `margins` gives the relative change
+        in scores that would explain the difference. A difference within `history.tolerance` is a near-tie,
+        and a larger one is a divergence.
+        """
         for row in (differs & (margins <= history.tolerance)).nonzero().flatten().tolist():
             self.ties.append(NearTie(name, self.rows.start + row, float(margins[row])))
         self._record_errors(name, margins, history.tolerance, history.operators)
 
     def _record_errors(self, name: str, errors: Tensor, limit: float, operators: list[str]) -> None:
-        """Update a point's worst row and failed phases with the per-row errors of one step."""
+        """Add one step's per-token `errors` to the record of the intermediate tensor `name`.
+
+        The record keeps the worst token so far, and notes the current phase if an error exceeds `limit`.
+        `operators` names the operators that produced the tensor, for the report.
+        """
         part = "vision" if self.phase == VISION else "text"
         point = self.point_errors.setdefault(name, PointErrors(name, part, layer_of(name), operators))
         error, row = errors.nan_to_num(math.inf, math.inf).max(0)

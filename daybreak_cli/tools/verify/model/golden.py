@@ -1,4 +1,4 @@
-"""Reads and writes golden files, which hold a reference's values at named points of a model.
+"""Reads and writes golden files, which store a reference implementation's activations for a test input.
 
 A golden file lets a host verify a model without transformers, or without the memory for float32.
 docs/verify.md defines the format.
@@ -30,14 +30,17 @@ MIN_TOKENS = 16
 
 
 def layer_of(name: str) -> int | None:
-    """Return the layer index in the name of a tensor, module or point, or None if it has none."""
+    """Return the layer index in a dotted name, such as 3 for "model.layers.3.mlp", or else None."""
     match = re.search(r"(?:^|\.)(?:layers|blocks)\.(\d+)(?:\.|$)", name)
     return int(match[1]) if match else None
 
 
 @dataclass(frozen=True)
 class Golden:
-    """Holds a sample input, and the values that a reference implementation computed for it, by point name."""
+    """Holds a test input, and the activations and logits that a reference implementation computed for it.
+
+    `points` maps the name of each tensor, such as a module's input or output, to its values.
+    """
 
     source: str
     sample: Sample
@@ -51,7 +54,11 @@ class Golden:
         return self.points[LOGITS].reshape(len(self.sample.tokens), -1).float()
 
     def check_fit(self, model: Model, path: Path) -> None:
-        """Raise a SetupError if these values, read from `path`, cannot belong to `model`."""
+        """Raise a SetupError if these reference outputs were evidently made for another model than `model`.
+
+        The vocabulary size, the image placeholder token and the context length are checked. `path` is the
+        file that the outputs were read from, for the message.
+        """
         tokens, architecture = self.sample.tokens, model.architecture
         if self.logits.shape[1] != architecture.vocab_size:
             fault = f"its vocabulary has {self.logits.shape[1]} tokens, not {architecture.vocab_size}"
@@ -65,9 +72,9 @@ class Golden:
 
 
 def check_replaceable(path: Path) -> None:
-    """Raise a SetupError unless `path` is absent, an empty file or a golden file.
+    """Raise a SetupError if `--save-golden` would overwrite an unrelated file, such as a file of weights.
 
-    This keeps a mistyped `--save-golden` from overwriting a file of weights.
+    `path` must be absent, be empty, or hold reference outputs that were saved earlier.
     """
     with contextlib.suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
         if "daybreak_golden" in (file.metadata() or {}):
@@ -77,7 +84,7 @@ def check_replaceable(path: Path) -> None:
 
 
 def write_golden(golden: Golden, path: Path, is_private: bool) -> None:
-    """Write a golden file atomically. If `is_private`, only its owner may read it."""
+    """Save reference outputs atomically as a safetensors file, which is owner-only if `is_private`."""
     tensors = {name: x.clone(memory_format=torch.contiguous_format) for name, x in golden.points.items()}
     tensors["tokens"] = torch.tensor(golden.sample.tokens)
     if image := golden.sample.image:
@@ -99,7 +106,7 @@ def write_golden(golden: Golden, path: Path, is_private: bool) -> None:
 
 
 def read_golden(path: Path) -> Golden:
-    """Read and validate a golden file. Raise a SetupError if it cannot be used."""
+    """Load and validate the reference outputs in a `--golden` file. Raise a SetupError if it is unusable."""
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}

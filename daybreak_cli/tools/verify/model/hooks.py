@@ -1,7 +1,8 @@
-"""Intercepts a model's calls to its backend, so that intermediate values can be read or overwritten.
+"""Intercepts a model's calls to its backend, so that intermediate tensors can be read or overwritten.
 
-The weights passed to a call identify the module that made it, so no code here is specific to a family. The
-hook also tracks which operators each tensor has passed through, which determines its tolerance.
+The weights passed to a call identify the module that made the call, so no code here is specific to an
+architecture. The hook also tracks which operators each tensor has passed through, which determines how much
+error the tensor may have.
 """
 
 import contextlib
@@ -35,7 +36,7 @@ Operator = Callable[..., Any]
 
 
 class OperatorCall(NamedTuple):
-    """Records one operator call: its sequence number, the operator's name, and its tolerance."""
+    """Records one call of a backend operator: its sequence number, its name, and the error it may add."""
 
     number: int
     operator: str
@@ -44,7 +45,10 @@ class OperatorCall(NamedTuple):
 
 @dataclass(frozen=True)
 class OperatorHistory:
-    """Holds the operator calls that a tensor has passed through since it last had the reference's values."""
+    """Holds the operator calls that have contributed rounding error to a tensor.
+
+    A history restarts as empty whenever the tensor is overwritten with the reference implementation's values.
+    """
 
     calls: frozenset[OperatorCall] = frozenset()
 
@@ -53,7 +57,10 @@ class OperatorHistory:
 
     @property
     def tolerance(self) -> float:
-        """The root sum of squares of the calls' tolerances, since their errors are independent."""
+        """The relative error that the tensor may have after these calls.
+
+        It is the root sum of squares of the calls' tolerances, since their errors are independent.
+        """
         return math.hypot(*(call.tolerance for call in self.calls))
 
     @property
@@ -64,7 +71,7 @@ class OperatorHistory:
 
 @dataclass(frozen=True)
 class Point:
-    """Holds one step's values at a named point of the forward pass, such as a module's input or output."""
+    """Holds one named intermediate tensor of a forward step, such as a module's input or output."""
 
     name: str
     values: Tensor
@@ -88,11 +95,11 @@ class RoutingDecision:
 
 
 class ForwardHook:
-    """Wraps a backend's operators, and calls an `on_*` method at each point of the forward pass.
+    """Intercepts a backend's operators, and passes each intermediate tensor to an `on_*` method.
 
-    A subclass overrides the methods that it needs. They may overwrite the tensors in place, and the model
-    continues with the new values. Before each step, the caller sets `phase`, and sets `rows` to the sample's
-    positions that the step computes.
+    A subclass overrides the methods that it needs. Those methods may overwrite the tensors in place, and the
+    model continues with the new values. Before each step, the caller sets the attribute `phase` (prefill,
+    decode or vision), and sets `rows` to the slice of token positions that the step computes.
     """
 
     def __init__(self) -> None:
@@ -104,18 +111,25 @@ class ForwardHook:
         self._gains: dict[int, Tensor] = {}
 
     def on_point(self, point: Point) -> bool:
-        """Handle one point's values, and return whether they hold the reference's values afterwards."""
+        """Receive one intermediate tensor, which a subclass may record, compare or overwrite in place.
+
+        Return True if the tensor holds the reference implementation's values afterwards, so that its
+        accumulated error tolerance restarts from zero.
+        """
         return False
 
     def on_epsilon(self, name: str, epsilon: float, operator: str) -> None:
-        """Handle the epsilon that a norm is called with.
+        """Receive the epsilon that a norm is called with, which a subclass may record or compare.
 
-        It is a point of its own because, with large activations, a wrong epsilon changes no bit of the
-        output.
+        The epsilon is reported separately because, with large activations, a wrong one changes no bit of the
+        norm's output.
         """
 
     def on_routing(self, name: str, decision: RoutingDecision) -> bool:
-        """Handle an MoE layer's routing, and return whether it is the reference's routing afterwards."""
+        """Receive an MoE layer's expert ids and weights, which a subclass may record, compare or overwrite.
+
+        Return True if `decision` holds the reference implementation's routing afterwards.
+        """
         return False
 
     def on_topk_indices(
@@ -126,7 +140,10 @@ class ForwardHook:
         topk_indices: Tensor,
         history: OperatorHistory,
     ) -> bool:
-        """Handle the keys that sparse attention selected, and return whether `topk_indices` was changed."""
+        """Receive the key positions that sparse attention selected, which a subclass may overwrite in place.
+
+        Return True if `topk_indices` was changed, so that the attention is computed again.
+        """
         return False
 
     @contextlib.contextmanager
@@ -148,7 +165,7 @@ class ForwardHook:
             own.update(before)
 
     def history_of(self, x: Tensor) -> OperatorHistory:
-        """Return the operator history of a tensor.
+        """Return the operator calls that have contributed rounding error to `x`.
 
         A tensor that no backend operator produced, such as a `torch.cat` result, gets the history of the
         latest operator's result.
@@ -175,9 +192,10 @@ class ForwardHook:
             self._is_inside = False
 
     def call(self, name: str, operator: Operator, arguments: Arguments) -> Any:
-        """Run one intercepted operator, report its points, and record the history of its result.
+        """Run the intercepted operator `name`, pass its tensors to the `on_*` methods, and return its result.
 
-        `operator` takes the dictionary of arguments.
+        `operator` is the real implementation, and takes `arguments` as one dictionary. The call is also added
+        to the result's operator history, which determines the result's error tolerance.
         """
         parameter = self.parameter_in(arguments)
         if parameter:
@@ -208,9 +226,10 @@ class ForwardHook:
         return result
 
     def _fused_add_norm(self, operator: Operator, arguments: Arguments, norm: Parameter | None) -> Any:
-        """Run `fused_add_norm`, and report the residual sum and its norm as two points.
+        """Run `fused_add_norm`, and pass both the residual sum and the normalized output to `on_point`.
 
-        If the sum is overwritten with the reference's values, the norm is computed again from those.
+        If `on_point` overwrites the sum with the reference's values, the norm is computed again from the new
+        sum.
         """
         total, normed = operator(arguments)
         self._set_history(total, self._merged_history(arguments["x"], arguments["y"]) | self._new_call("add"))
@@ -222,7 +241,10 @@ class ForwardHook:
         return total, self._report_output(f"{module}.output", normed, history)
 
     def _linear(self, operator: Operator, arguments: Arguments, matrix: Matrix) -> Any:
-        """Run `linear`, and report an input and an output point for each module fused into the matrix."""
+        """Run `linear`, and pass its input and output to `on_point`.
+
+        A fused matrix, such as QKV, is reported once for each of the checkpoint's modules that it contains.
+        """
         x, sources, plan = arguments["x"], matrix.sources, self._weights[id(matrix.value)][1]
         step = self._new_call("linear", self._tolerances.matrix(matrix, plan))
         if x.ndim > 2 or any(source.transposed or source.columns for source in sources):
@@ -246,7 +268,7 @@ class ForwardHook:
         return result
 
     def _fused_experts(self, operator: Operator, arguments: Arguments) -> Any:
-        """Run `fused_experts`, and report its input, its routing and its output."""
+        """Run `fused_experts`, passing its input and output to `on_point` and its routing to `on_routing`."""
         name, weights = f"layers.{self.layer}.experts", (arguments["gate_up"], arguments["down"])
         history = self._report_input(f"{name}.input", arguments["x"])
         if self._decision and not self.on_routing(name, self._decision):
@@ -266,7 +288,10 @@ class ForwardHook:
         return mixed, topk_indices
 
     def _report_input(self, name: str, x: Tensor) -> OperatorHistory:
-        """Report an input point, and return the history of `x`, which is empty if `x` was overwritten."""
+        """Pass a module's input `x` to `on_point`, and return the operator calls that added error to `x`.
+
+        The result is empty if `on_point` overwrote `x` with the reference's values.
+        """
         if not self.on_point(Point(name, x, history := self.history_of(x))):
             return history
         if x.nbytes == x.untyped_storage().nbytes():
@@ -274,17 +299,25 @@ class ForwardHook:
         return OperatorHistory()
 
     def _report_output(self, name: str, x: Tensor, history: OperatorHistory) -> Tensor:
-        """Report an output point, record its history, and return `x`."""
+        """Pass a module's output `x` to `on_point`, and return `x`.
+
+        `history` lists the operator calls that produced `x`. It is stored as the history of `x`, unless
+        `on_point` overwrote `x` with the reference's values.
+        """
         self._set_history(x, OperatorHistory() if self.on_point(Point(name, x, history)) else history)
         return x
 
     def _new_call(self, operator: str, tolerance: float | None = None) -> OperatorHistory:
-        """Return a history of one new call, by default with the operator's own tolerance."""
+        """Return an `OperatorHistory` that holds one new call of `operator`.
+
+        `tolerance` is the relative error that the call may add, and defaults to the usual one for the
+        operator.
+        """
         call = OperatorCall(next(self._numbers), operator, tolerance or self._tolerances.operator(operator))
         return OperatorHistory(frozenset([call]))
 
     def _merged_history(self, *values: Any) -> OperatorHistory:
-        """Return the union of the histories of all tensors in `values`."""
+        """Return all the operator calls that have contributed rounding error to any tensor in `values`."""
         history = OperatorHistory()
         for x in _tensors(values):
             history |= self._histories.get(x.untyped_storage(), OperatorHistory())  # type: ignore[no-untyped-call]

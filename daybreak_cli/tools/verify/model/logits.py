@@ -1,4 +1,7 @@
-"""Checks the model's end-to-end output, with no intermediate values overwritten, so errors accumulate."""
+"""Checks the model's logits and perplexity end to end.
+
+Unlike in the layer-by-layer check, no activation is replaced by the reference's, so errors accumulate.
+"""
 
 import math
 
@@ -20,12 +23,12 @@ MIN_TRAINED_VOCABULARY = 1024
 
 
 def check_logits(stage: VerifyStage, under_test: ModelUnderTest, golden: Golden) -> float:
-    """Compare the prefill and decode logits with the reference's, and return the tolerance that applied.
+    """Compare the prefill and decode logits with the reference's, and return the error limit that was used.
 
-    The tolerance depends on the lowest precision in the model or in the golden logits. It applies to the
-    worst row in float32, and otherwise to the median row. In float32, a failure that follows a near-tie is
-    measured again with the reference's selections. No hook is attached to the first run, so its decode steps
-    use graph replay as in a worker.
+    The limit depends on the lowest precision in the model or in the reference's logits. In float32 it applies
+    to the worst token, and otherwise to the median token. A float32 failure may come from a near-tie in the
+    selection of experts or keys, and is then measured again with the reference's selections. The first run
+    has no hook attached, so its decode steps use graph replay as a worker's do.
     """
     bits = min(*map(min_bits, under_test.parts.values()), 8 * golden.points["logits"].dtype.itemsize)
     expected, logits, limit = golden.logits, under_test.run(golden.sample), LOGIT_TOLERANCES[min(bits, 32)]
@@ -76,7 +79,10 @@ def check_perplexity(stage: VerifyStage, under_test: ModelUnderTest, limit: floa
 
 
 def _errors(logits: Tensor, expected: Tensor) -> Tensor:
-    """Return each row's relative L2 error, after subtracting row means, which affect no probability."""
+    """Return the relative L2 error of each token's logits.
+
+    Each token's mean logit is subtracted first, since a constant shift changes no probability.
+    """
     logits, expected = (x - x.mean(1, keepdim=True) for x in (logits, expected))
     errors: Tensor = (logits - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(1e-30)
     return errors.nan_to_num(math.inf, math.inf)

@@ -1,4 +1,4 @@
-"""Runs a sample through Daybreak's model along a request's path: chunked prefill, KV transfer and decode."""
+"""Runs a test input through Daybreak's model as a request would: chunked prefill, KV transfer and decode."""
 
 import contextlib
 from dataclasses import replace
@@ -32,7 +32,7 @@ PREFILL, DECODE = "prefill", "decode"
 
 
 class ModelUnderTest:
-    """Holds a model's loaded text and vision parts, and runs samples through a real `ModelRunner`."""
+    """Loads the language model and any vision encoder, and runs test inputs through a real `ModelRunner`."""
 
     def __init__(self, settings: Settings, model: Model, max_tokens: int) -> None:
         """Load the model for samples of up to `max_tokens` tokens. `settings` must describe one rank."""
@@ -117,9 +117,10 @@ class ModelUnderTest:
 
 
 def _transfer_kv(runner: ModelRunner, tokens: int, source: list[int], target: list[int]) -> None:
-    """Copy the KV cache from the `source` pages to the `target` pages, and state slot 0 to slot 1.
+    """Copy the KV cache of the first `tokens` tokens from the `source` pages to the `target` pages.
 
-    The data goes through the stored format, as it does from a prefill worker to a decode worker.
+    Any recurrent state is copied from state slot 0 to slot 1. The data is serialized on the way, as in a
+    transfer from a prefill worker to a decode worker.
     """
     for first in range(0, tokens, BLOCK_TOKENS):
         page, block = first // runner.page_tokens, first % runner.page_tokens // BLOCK_TOKENS

@@ -18,11 +18,14 @@ PERTURBATIONS = [10 ** (power / 4) for power in range(-32, 1)]
 
 
 def routing_margin(decision: RoutingDecision, row: int, theirs: Tensor) -> float:
-    """Return the margin between the experts that Daybreak and the reference (`theirs`) chose for a row.
+    """Return how large a change in router scores would explain a token's different choice of experts.
 
-    For each of the two sets of experts, find the smallest change to the router's bias that makes
-    `select_experts` return that set. The margin is the larger of the two changes, or infinity if none of
-    `PERTURBATIONS` is enough.
+    `row` is the token's index in `decision`, and `theirs` holds the expert ids that the reference chose. A
+    small result means a near-tie that rounding could have flipped.
+
+    For Daybreak's and for the reference's experts, find the smallest relative change to the router's bias
+    that makes `select_experts` return them. The result is the larger of the two changes, or infinity if none
+    of `PERTURBATIONS` is enough.
     """
     logits, reference = decision.logits[row, None].cpu(), Backend(torch.device("cpu"))
     bias = torch.zeros(()) if decision.bias is None else decision.bias.cpu()
@@ -44,10 +47,11 @@ def routing_margin(decision: RoutingDecision, row: int, theirs: Tensor) -> float
 def selection_margins(
     index: IndexerInputs, batch: ForwardBatch, page_tokens: int, ours: Tensor, theirs: Tensor
 ) -> Tensor:
-    """Return each row's margin between two selections of keys, which are [rows, positions] masks.
+    """Return, for each token, how far from a tie two different selections of sparse-attention keys are.
 
-    The margin is the range of the scores of the keys that only one side selected, divided by the row's
-    largest absolute score. It is 0 if the selections agree, and infinite if their sizes differ.
+    `ours` and `theirs` are Daybreak's and the reference's selections, as boolean [tokens, key positions]
+    masks. The result is the range of the indexer scores of the keys that only one side selected, divided by
+    the token's largest absolute score. It is 0 if the selections agree, and infinite if their sizes differ.
     """
     pool, length = page_tokens // index.keys.shape[2], ours.shape[1]
     _, scores = attention.indexer_topk(

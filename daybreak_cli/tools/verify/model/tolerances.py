@@ -1,7 +1,7 @@
 """Defines how far a correct implementation's values may be from those of a float32 reference.
 
-Each tolerance is a relative error: the L2 norm of a row's difference, divided by the row's own norm. A fault
-that is smaller than a scheme's quantization error cannot be detected in that scheme.
+Each tolerance is a relative error: the L2 norm of the difference in one token's vector, divided by that
+vector's norm. A fault that is smaller than the quantization error cannot be detected in a quantized model.
 """
 
 import math
@@ -33,7 +33,7 @@ LOGIT_TOLERANCES = {32: 1e-3, 16: 0.1, 8: 0.2, 4: 0.6}
 
 @dataclass(frozen=True)
 class Tolerances:
-    """Gives the tolerance of each operator call, for a loaded model's numerics and backend."""
+    """Gives the relative error that each operator call may add, given a model's precision and backend."""
 
     numerics: Numerics
     sums_in_float32: bool  # Whether operators compute in float32, whatever the weight and cache types.
@@ -44,7 +44,7 @@ class Tolerances:
 
     @property
     def _float_tolerance(self) -> float:
-        """The tolerance of rounding to the KV cache's float type."""
+        """The relative error allowed for rounding to the KV cache's 16-bit or 32-bit float type."""
         return FLOAT32_TOLERANCE if self.numerics.kv_dtype == torch.float32 else HALF_TOLERANCE
 
     def operator(self, name: str) -> float:
@@ -66,7 +66,7 @@ class Tolerances:
         )
 
     def matrix(self, matrix: Matrix, plan: PackingPlan) -> float:
-        """Return the tolerance of a multiplication by `matrix`, which is packed according to `plan`.
+        """Return the relative error allowed for a matmul with `matrix`, whose quantization `plan` describes.
 
         Weights that the checkpoint stores quantized add no error, since the reference uses the same values.
         """

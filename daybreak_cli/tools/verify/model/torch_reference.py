@@ -1,7 +1,7 @@
-"""Computes golden values with Daybreak's own model code, on the reference backend in float32.
+"""Computes reference activations with Daybreak's own model code, on the reference backend in float32.
 
-This is the fallback when transformers cannot be used. It shares the model's equations with the model under
-test, so it checks only kernels, quantization and caching.
+This is the fallback when transformers cannot be used. The model code is the same as that under test, so such
+a reference checks only kernels, quantization and caching.
 """
 
 import tempfile
@@ -25,7 +25,10 @@ TORCH_REFERENCE_SOURCE = "Daybreak's reference backend, in float32"
 
 
 class GoldenRecorder(ForwardHook):
-    """Records the values at every point of a forward pass, by point name and the step's first row."""
+    """Records every intermediate tensor of a run, to serve as reference values.
+
+    `steps` maps a tensor's name, and then the position of a step's first token, to the values in that step.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -60,7 +63,7 @@ class GoldenRecorder(ForwardHook):
 
 
 def run_torch_reference(settings: Settings, model: Model, sample: Sample) -> Golden:
-    """Run the sample on the reference backend in float32, and return the values at every point.
+    """Run the test input on the reference backend in float32, and return all its activations and logits.
 
     The packed float32 weights are large and of no use to a server, so they go to a temporary cache folder.
     """

@@ -1,4 +1,4 @@
-"""Computes golden values by running the model in Hugging Face transformers, in float32.
+"""Computes reference activations and logits by running the model in Hugging Face transformers, in float32.
 
 transformers is given only a sanitized config and the tensors, so it never runs code from the model's folder.
 """
@@ -35,12 +35,14 @@ Points = dict[str, Tensor]
 
 
 def is_implemented(model: Model) -> bool:
-    """Return whether the installed transformers has the model's family."""
+    """Return whether the installed version of transformers implements the model's architecture."""
     return model.family in transformers.CONFIG_MAPPING
 
 
 def run_transformers(model: Model, sources: CheckpointReader, sample: Sample) -> Golden:
-    """Run the sample through transformers, and return the values at every point that can be matched.
+    """Run the test input through transformers, and return the logits and the modules' inputs and outputs.
+
+    `sources` reads the checkpoint's tensors. Modules that cannot be matched to the checkpoint are left out.
 
     Raise a SetupError if transformers cannot load or run the model.
     """
@@ -146,7 +148,10 @@ def _make_name_finder(entries: Mapping[str, WeightEntry]) -> Callable[[str, Tens
 
 
 def _add_hooks(network: Any, find: Callable[[str, Tensor], str | None], points: Points) -> None:
-    """Register forward hooks that store the values of norms, matrices, experts and indexers in `points`."""
+    """Add forward hooks that store the tensors of norms, linear layers, experts and indexers in `points`.
+
+    `find` maps a transformers module's name and weight to the module's name in the checkpoint.
+    """
     tables = network.get_input_embeddings(), network.get_output_embeddings()
     for own_name, module in network.named_modules():
         weight, layer = getattr(module, "weight", None), f"layers.{layer_of(own_name)}"
@@ -166,7 +171,7 @@ def _tensors(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Tensor]:
 
 
 def _record_module(points: Points, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-    """Store a norm's or matrix's input, output and epsilon in `points`.
+    """Store a norm's or linear layer's input, output and epsilon in `points`, under the prefix `name`.
 
     The output is left out if the module takes or returns several tensors, as a router that also selects
     experts or a gated norm does, because Daybreak has no matching value.

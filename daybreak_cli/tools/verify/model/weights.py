@@ -29,9 +29,9 @@ MAX_MAGNITUDE_RATIO, SAMPLED_VALUES = 30, 1 << 16
 def check_weights(stage: VerifyStage, checkpoint: Checkpoint, expected: Mapping[str, str]) -> dict[str, str]:
     """Check a checkpoint's checksums and the plausibility of its values. Return each tensor's SHA-256.
 
-    `expected` holds a golden file's tensor digests, or is empty. NaN or infinity always fails. A huge value,
-    a run of zeros or a matrix far larger than in other layers fails too, but is only a note if checksums or
-    digests show that the checkpoint is intact.
+    `expected` maps tensor names to the SHA-256 that a `--golden` file recorded, or is empty. NaN or infinity
+    always fails. So does a huge value, a run of zeros, or a matrix with far larger values than in other
+    layers, unless checksums show that the checkpoint is intact: those three are then only noted.
     """
     digests, magnitudes, non_finite, implausible = {}, {}, [], []
     for name, stored in checkpoint.tensors.items():
@@ -86,9 +86,10 @@ def check_weights(stage: VerifyStage, checkpoint: Checkpoint, expected: Mapping[
 
 
 def _has_zeros(values: Tensor, size: int) -> bool:
-    """Return whether `values` has an aligned run of zeros that is half of `size` bytes long.
+    """Return whether `values` seems to have a hole of `size` zero bytes, as an unwritten disk block leaves.
 
-    Every run of `size` bytes contains such an aligned run, so none is missed.
+    The test looks for an aligned run of zeros of half that size. Every hole of `size` bytes contains such a
+    run, so none is missed.
     """
     run = min(max(size // 2 // values.itemsize, 1), len(values))
     runs = values[: len(values) // run * run].view(-1, run)
