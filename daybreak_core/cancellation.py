@@ -18,9 +18,10 @@ class _WorkCancelled(BaseException):
 
 
 def raise_if_cancelled() -> None:
-    """Stop the current `run_cancellable` work if its task was cancelled. Elsewhere this does nothing.
+    """Abort the calling thread's work if the asyncio task that awaits the work has been cancelled.
 
-    Long work calls it between steps, because a thread cannot be interrupted from outside.
+    Long work calls this between steps, because a thread cannot be interrupted from outside. It does nothing
+    in code that `run_cancellable` did not start.
     """
     if (cancelled := _cancelled.get()) and cancelled.is_set():
         raise _WorkCancelled

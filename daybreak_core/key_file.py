@@ -71,7 +71,10 @@ def hash_key(key: bytes) -> str:
 
 
 def intact_keys(text: str) -> set[Key]:
-    """Return the keys whose own `[[keys]]` table is valid, from a file that has a mistake elsewhere."""
+    """Return the API key entries that are still valid in a key file that fails to parse as a whole.
+
+    Each `[[keys]]` table is parsed alone, and invalid ones are skipped.
+    """
     keys: set[Key] = set()
     for table in re.split(r"(?m)^(?=[ \t]*\[)", text):
         with contextlib.suppress(tomllib.TOMLDecodeError, ValidationError, KeyError, TypeError):

@@ -91,7 +91,7 @@ def _parameter(
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """Holds the sampling parameters of one choice, as the engine uses them.
+    """Holds the sampling parameters of one of a request's `n` outputs (choices), as the engine uses them.
 
     The gateway has validated every value and filled in the request's defaults.
     """

@@ -1,4 +1,4 @@
-"""Decodes text files, in this one place for the whole project, and makes input safe to encode as UTF-8."""
+"""Decodes all of the project's text files, and makes input strings safe to encode as UTF-8."""
 
 import re
 from pathlib import Path
@@ -17,7 +17,7 @@ def decode_text(data: bytes, errors: str = "strict") -> str:
 
 
 def read_text(path: Path, flag: str, errors: str = "strict") -> str:
-    """Read a user's text file, or raise a SetupError. `flag` is what the error calls the file."""
+    """Read and decode a user's text file, or raise a SetupError that names the command-line option `flag`."""
     try:
         text = decode_text(path.read_bytes(), errors)
         if "\0" in text[:64]:  # NUL is valid UTF-8, so the decoder accepts some files that are not text.

@@ -11,15 +11,16 @@ from daybreak_core.settings import Settings
 from daybreak_engine.scheduler.request import RequestStatus
 
 MAX_PAUSE_SECONDS = 0.3
-# The most total pause until another request starts decoding. Pausing pays only if more requests join the
-# batch soon, which they do not behind long prompts.
+# The limit on the sum of pauses, which resets when another request starts decoding. Pausing pays only if more
+# requests join the batch soon, and that does not happen while long prompts are being prefilled.
 PAUSE_BUDGET_SECONDS = 2.0
 
 
 def competes_with_prefill(settings: Settings) -> bool:
-    """Return whether this host's prefill and decode workers together have more threads than cores.
+    """Return whether the prefill and decode workers on this host together have more threads than cores.
 
-    Only without --role is it known that the launcher started both on this host.
+    With --role the result is always False, because a service that was started alone does not know which other
+    workers share its host.
     """
     cores = cpu_limit()
     threads = (settings.threads or cores) * (settings.prefill_workers + settings.decode)
@@ -27,17 +28,18 @@ def competes_with_prefill(settings: Settings) -> bool:
 
 
 class Pacer:
-    """Chooses how long a decode worker pauses after each step."""
+    """Chooses how long a CPU decode worker pauses after each step, to leave cores to a prefill worker."""
 
     def __init__(self) -> None:
         self._running = 0
         self._budget = PAUSE_BUDGET_SECONDS
 
     def pause_after(self, step_seconds: float, statuses: Sequence[RequestStatus]) -> float:
-        """Return the seconds to pause after a step, given its duration and all requests' statuses.
+        """Return the seconds to pause after a decode step, given its duration and all requests' statuses.
 
-        The pause grows with the prompts that wait for prefill per running request. A single prompt, however
-        long, causes no pause.
+        The pause is proportional to the number of requests that wait for prefill, divided by the number that
+        are decoding. The first waiting request is not counted, so a single prompt, however long, causes no
+        pause.
         """
         queued = statuses.count(RequestStatus.NEW) + statuses.count(RequestStatus.LOADING_KV) - 1
         running = statuses.count(RequestStatus.RUNNING)

@@ -1,4 +1,7 @@
-"""Runs a decode worker, which pulls or computes a request's KV, and streams its output tokens."""
+"""Runs a decode worker, which streams a request's output tokens.
+
+The worker first pulls the prompt's KV cache from another worker, or computes it.
+"""
 
 import grpc
 
@@ -37,7 +40,7 @@ class DecodeService(DecodeServicer):
                     await transfer.lease.wait()
 
     async def Prefetch(self, request: PrefetchRequest, context: RpcContext) -> PrefetchResponse:
-        """Cache a request's full blocks from a draining worker, ahead of the request's migration here."""
+        """Copy a request's full KV blocks from a draining worker, before the request migrates to this one."""
         async with self._worker.accept("prefetch", request.sequence, context) as handle:
             await self._worker.kv_receiver.prefetch(handle, request.source)
         return PrefetchResponse()

@@ -1,4 +1,7 @@
-"""Names, moves and stores KV cache blocks across the mesh. It handles only bytes, and imports no torch.
+"""Hashes, transfers and stores KV cache blocks for all services. It handles only bytes, without torch.
+
+A store node is a service that runs no model and only caches KV blocks for the workers. A frame is one cached
+item (a KV block, a recurrent state checkpoint or an image's embeddings) with a checksummed header.
 
 A prefix that any worker or store node holds is a cache hit for all the others. Blocks move peer to peer, and
 Redis only says where they are. Cached state is never the only copy of anything, so every failure costs only a

@@ -1,7 +1,7 @@
-"""Stores frames in a folder, one file for each. Every method blocks.
+"""Stores KV blocks and other cached items (frames) on disk, one file for each. All I/O is blocking.
 
 A file is `daybreak-kv-VERSION/XX/NAME-DEPTH`, where NAME is the frame's name in hex, XX the first byte of its
-key, and DEPTH its place in its prefix. The modification time records its last use.
+key, and DEPTH the number of blocks before it in its prompt. The modification time records its last use.
 
 A file appears under its name only when it is complete. Nothing is synced, because a file that a power cut has
 torn fails its checksum and costs only a recompute. So there is no write-ahead log, and the folder is its own
@@ -34,10 +34,10 @@ _FILE_NAME = re.compile(r"(0[1-3][0-9a-f]{64})-(0|[1-9][0-9]{0,8})")
 
 
 class DiskTier:
-    """Reads and writes the frame files in one folder, which it locks against other processes."""
+    """Reads and writes cached KV blocks as files in one folder, which it locks against other processes."""
 
     def __init__(self, folder: Path) -> None:
-        """Lock `folder` for this process, and delete frames of other format versions.
+        """Lock `folder` for this process, and delete cache files of other format versions.
 
         Files that Daybreak did not create are left alone.
         """
@@ -66,7 +66,11 @@ class DiskTier:
         self._lock.release()
 
     def identity(self) -> str:
-        """Return a random id that is saved in the folder, so a restarted store node owns the same keys."""
+        """Return this folder's random id, creating and saving the id on first use.
+
+        KV blocks are assigned to store nodes by this id, so a restarted node is assigned the blocks that it
+        has.
+        """
         file = self._root / "identity"
         with contextlib.suppress(OSError):
             if re.fullmatch(b"[0-9a-f]{16}", kept := file.read_bytes()):
@@ -81,9 +85,9 @@ class DiskTier:
         return shutil.disk_usage(self._root).free
 
     def scan(self) -> list[tuple[int, Entry]]:
-        """Return each stored entry with the time of its last use in nanoseconds, without opening any file.
+        """List the KV blocks on disk as (time of last use in nanoseconds, entry), without opening any file.
 
-        Unfinished and unrecognized files among the frames are deleted.
+        Unfinished and unrecognized files in the cache's subfolders are deleted.
         """
         found: dict[bytes, tuple[int, Entry]] = {}
         for path in self._root.glob("??/*"):
@@ -98,7 +102,7 @@ class DiskTier:
         return list(found.values())
 
     def write(self, entry: Entry, payload: bytes, time_ns: int) -> None:
-        """Write a frame's file atomically, with `time_ns` as its last use."""
+        """Write a KV block to its file atomically, and record `time_ns` as the time of its last use."""
         path = self._path(entry.name, entry.depth)
         unfinished = path + ".part"
         try:
@@ -115,14 +119,17 @@ class DiskTier:
             raise
 
     def read(self, name: bytes, depth: int) -> bytes:
-        """Return a frame's payload. Raise OSError or FrameError if its file is missing or damaged."""
+        """Read a KV block's bytes from disk. `depth`, its index in its prompt, is part of the file name.
+
+        Raises OSError if the file is missing, and FrameError if it is damaged.
+        """
         with open(self._path(name, depth), "rb", buffering=0) as file:
             raw_header, payload = file.read(HEADER_BYTES), file.readall()
         FrameHeader.named(name).check(raw_header, payload)
         return payload
 
     def touch(self, files: Iterable[tuple[bytes, int]], time_ns: int) -> None:
-        """Record `time_ns` as the last use of these frames, each given by its name and depth."""
+        """Record `time_ns` as the last use of these KV blocks, each given as (name, index in its prompt)."""
         for name, depth in files:
             with contextlib.suppress(OSError):
                 os.utime(self._path(name, depth), ns=(time_ns, time_ns))

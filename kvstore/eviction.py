@@ -1,9 +1,9 @@
-"""Decides which frames a tier keeps within its byte budget.
+"""Decides which KV blocks a cache tier (host memory or disk) keeps within its byte budget.
 
 It tracks only sizes and scores, and holds no data.
 
 The policy is frequency with decay. Each use adds its weight to an entry's value, and all values halve as new
-bytes come in. The entry with the lowest value is evicted first, and among equals the deepest in its prefix.
+bytes come in. The entry with the lowest value is evicted first. A tie evicts the block later in its prompt.
 
 A use always covers a prefix from its first block, so no block has a lower value than those after it. A prefix
 therefore loses its end before its start, even where each store node holds only some of its blocks.
@@ -27,7 +27,11 @@ _MAX_PRIORITY_DOUBLINGS = 2
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """Describes a frame for a tier's eviction policy: its name, payload size, depth and weight."""
+    """Describes one cached item, such as a KV block, to the eviction policy. It holds no data.
+
+    `name` is the item's kind and hash, `size` its bytes, `depth` the number of blocks before it in its
+    prompt, and `weight` the log2 of how much one use counts toward keeping it.
+    """
 
     name: bytes
     size: int
@@ -40,17 +44,18 @@ class Entry:
 
 
 def weight_of_use(tokens: int, priority: int, useful_share: float = 1) -> float:
-    """Return the `Entry.weight` for one use of a prefix: the log2 of its cost to recompute, per stored byte.
+    """Return how much one use of a prefix of `tokens` tokens counts toward keeping its KV blocks cached.
 
-    A longer prefix and a more urgent request weigh more. `useful_share` is the fraction of the stored bytes
-    that are KV blocks, as opposed to a checkpoint of recurrent state.
+    The result is for `Entry.weight`: the log2 of the cost to recompute the prefix, per stored byte. A longer
+    prefix and a more urgent request (a lower `priority`) weigh more. `useful_share` is the fraction of the
+    stored bytes that are KV blocks, as opposed to a checkpoint of recurrent state.
     """
     urgency = max(-_MAX_PRIORITY_DOUBLINGS, min(_MAX_PRIORITY_DOUBLINGS, -priority))
     return math.log2((1 + tokens / _DOUBLE_COST_TOKENS) * useful_share) + urgency
 
 
 def charged_bytes(size: int) -> int:
-    """Return the bytes that a payload of this size counts against a tier's budget."""
+    """Return how many bytes of a cache's budget an item of `size` bytes takes: the next 4 KiB multiple."""
     return (size // _GRAIN + 1) * _GRAIN
 
 
@@ -62,7 +67,7 @@ class _Stats:
 
 
 class EvictionPolicy:
-    """Tracks the entries of one tier, and chooses which to admit and evict to stay within `budget` bytes."""
+    """Chooses which KV blocks one cache tier (memory or disk) admits and evicts, within `budget` bytes."""
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
@@ -76,17 +81,21 @@ class EvictionPolicy:
         return name in self._stats
 
     def entry(self, name: bytes) -> Entry:
-        """Return a tracked entry, with the log2 of its current value as its weight."""
+        """Return the `Entry` of the cached block `name`, with `weight` set to the log2 of its current value.
+
+        The value is the block's weighted use count after decay. The lowest value is evicted first.
+        """
         stats = self._stats[name]
         return Entry(name, stats.size, stats.depth, stats.score - self._clock)
 
     def admit(self, entries: Iterable[Entry], *, is_copy: bool = False) -> tuple[list[Entry], list[bytes]]:
-        """Record a use of `entries`.
+        """Count one use of each KV block in `entries`, add the new ones, and evict to stay within budget.
 
-        Return the new entries that were admitted, and the names of old ones evicted.
+        Return the new entries that the caller should store, and the names of the stored blocks that it should
+        delete.
 
-        With `is_copy`, the entries are being rebalanced: those already here gain no value, and no value
-        decays.
+        `is_copy` means that the blocks are only being moved between store nodes. Blocks that are already
+        tracked then get no extra use, and no use count decays.
         """
         if not self.budget:
             return [], []

@@ -1,7 +1,7 @@
-"""Fetches a run of frames from several sources at once, and yields them in order.
+"""Fetches a sequence of KV blocks from several peers or cache tiers at once, and yields them in order.
 
-A source's failure never raises here. Another source is asked, and if there is none, the frames end early and
-the caller recomputes the rest.
+Each block travels as a frame: its bytes with a checksummed header. If a source fails, no error is raised and
+another source is asked. If there is none, the sequence ends early and the caller recomputes the rest.
 """
 
 import asyncio
@@ -42,7 +42,7 @@ Reader = Callable[[Sequence[FrameHeader]], Frames]
 
 @dataclass(frozen=True, eq=False)
 class KVSource:
-    """Represents one place from which frames can be read, such as a peer or a local tier.
+    """Represents one place from which KV blocks can be read, such as a peer or a local cache tier.
 
     `name` is for logs.
     """
@@ -50,7 +50,7 @@ class KVSource:
     name: str
     read: Reader
     distance: int = 0  # The source with the lowest distance is preferred, and equals share the work.
-    on_use: Callable[[], None] = lambda: None  # Called for each of its frames that is delivered.
+    on_use: Callable[[], None] = lambda: None  # Called for each frame that this source delivers.
 
 
 def describe(fault: Exception) -> str:
@@ -59,10 +59,11 @@ def describe(fault: Exception) -> str:
 
 
 async def gather_frames(headers: Sequence[FrameHeader], sources: Sequence[Sequence[KVSource]]) -> Frames:
-    """Yield the frames for `headers` in order, stopping at the first that none of its sources can give.
+    """Fetch the KV blocks that `headers` name, and yield each as (header, payload), in order.
 
-    `sources[i]` lists the sources that should have frame i. All chosen sources are read concurrently, each in
-    one call for its whole share. Only when one fails or lacks a frame are the remaining frames divided again.
+    `sources[i]` lists the sources that should have block i. The iteration stops at the first block that none
+    of its sources delivers. The blocks are divided among the sources, which are read concurrently with one
+    call each. When a source fails or lacks a block, the remaining blocks are divided again.
     """
     done = 0
     failed: set[KVSource] = set()
@@ -101,9 +102,9 @@ async def gather_frames(headers: Sequence[FrameHeader], sources: Sequence[Sequen
 
 
 class _ReadAhead:
-    """Reads one source's share of the frames into a bounded queue.
+    """Prefetches the KV blocks that were assigned to one source into a bounded queue.
 
-    After the frames, the queue gets None or the exception that ended the read.
+    After the last block, the queue gets None, or the exception that ended the read.
     """
 
     def __init__(self, source: KVSource, share: list[FrameHeader]) -> None:
@@ -124,7 +125,7 @@ class _ReadAhead:
 
 
 class Fetcher:
-    """Fetches frames from other members of the mesh, and counts the bytes and hits for one service."""
+    """Fetches KV blocks from other workers and store nodes, and counts the bytes and cache hits."""
 
     def __init__(self, node: Node, transport: Transport) -> None:
         self.bytes_received = 0
@@ -143,9 +144,10 @@ class Fetcher:
         self.bytes_received += size
 
     async def locate(self, headers: Sequence[FrameHeader], members: Sequence[Member]) -> list[list[KVSource]]:
-        """Return, for each header, a source for every one of `members` that the index says has the frame.
+        """Look up in Redis which of the services `members` hold each KV block in `headers`.
 
-        Members in this service's zone are nearest, and within a zone workers come before store nodes.
+        Return one list of sources per block, for `gather_frames`. Each source's `distance` makes that
+        function prefer services in this service's network zone, and then workers over store nodes.
         """
         zone = self._node.members.me.zone
         sources = {
@@ -162,9 +164,10 @@ class Fetcher:
         return [[sources[member.id] for member in found] for found in holders]
 
     async def read(self, address: str, headers: Sequence[FrameHeader], is_copy: bool = True) -> Frames:
-        """Yield the frames for `headers` from the peer at `address`, up to its first miss.
+        """Fetch the KV blocks that `headers` name from the peer at `address`, and yield them in order.
 
-        With `is_copy`, the peer does not count them as cache hits.
+        The iteration stops at the first block that the peer lacks. `is_copy` means that the blocks are wanted
+        for storage and not for a request, so the peer does not count cache hits.
         """
         request = FetchRequest(
             names=[header.name for header in headers],

@@ -1,10 +1,10 @@
-"""Defines the frame: the checksummed unit in which cached state is sent, and stored on disk.
+"""Defines the frame, the checksummed format in which a KV block or other cached item is sent or stored.
 
 A frame is a 56-byte little-endian header, followed by the payload:
 
     4   "DBKV"
     2   version
-    2   kind: 1 for a block, 2 for a state checkpoint (state_checkpoint), 3 for embeddings
+    2   kind: 1 for a block, 2 for a checkpoint of recurrent state, 3 for an image's embeddings
     32  key
     8   payload size
     8   XXH3-64 of the fields above and the payload
@@ -30,19 +30,22 @@ Payload = bytes | memoryview
 
 
 class FrameKind(IntEnum):
-    """Tells what a frame's payload is."""
+    """Lists the kinds of cached item: a KV block, a recurrent state checkpoint, or image embeddings."""
 
     BLOCK = 1  # A full KV block, or the partial block that ends a KV transfer.
-    STATE_CHECKPOINT = 2  # The recurrent state of one request: a state checkpoint.
+    STATE_CHECKPOINT = 2  # A checkpoint of one request's recurrent state.
     EMBEDDINGS = 3  # The embeddings of one image.
 
     def of(self, key: bytes) -> bytes:
-        """Return the name by which the index and tiers know a frame: this kind's byte, then `key`."""
+        """Return the name of the cached item of this kind whose hash is `key`: the kind's byte, then `key`.
+
+        The Redis index and the cache tiers identify items by this name.
+        """
         return bytes([self]) + key
 
 
 class FrameError(Exception):
-    """Signals that a frame is damaged, or is not the one that was asked for.
+    """Signals that a received or stored KV block is damaged, or is not the one that was asked for.
 
     Callers treat it as a cache miss.
     """
@@ -50,9 +53,10 @@ class FrameError(Exception):
 
 @dataclass(frozen=True)
 class FrameHeader:
-    """Identifies a frame by its kind, key and payload size, and encodes and checks its header bytes.
+    """Identifies a cached item, such as a KV block, by its kind, hash and size.
 
-    A receiver works these out from its own request, and accepts no frame whose header differs.
+    It also encodes and checks the checksummed header that precedes the item on the network and on disk. A
+    receiver builds the `FrameHeader` that it expects, and rejects data whose header differs.
     """
 
     kind: FrameKind
@@ -62,7 +66,10 @@ class FrameHeader:
 
     @classmethod
     def named(cls, name: bytes, size: int | None = None) -> "FrameHeader":
-        """Return the header for a frame's name. Raise ValueError if `name` is not a kind's byte and a key."""
+        """Build a header from a cached item's name: one byte for its kind, followed by its hash.
+
+        Raises ValueError if `name` is malformed.
+        """
         if len(name) != 1 + KEY_BYTES:
             raise ValueError("a name is a kind and a key")
         return cls(FrameKind(name[0]), name[1:], size)
@@ -82,7 +89,10 @@ class FrameHeader:
         return fields + _CHECKSUM.pack(checksum.intdigest())
 
     def payload_size(self, raw_header: bytes) -> int:
-        """Return the payload size in received header bytes. Raise FrameError if they are not this frame's."""
+        """Parse received header bytes, and return the size of the payload that follows them.
+
+        Raises FrameError if their version, kind, key or size is not what this header expects.
+        """
         if len(raw_header) == HEADER_BYTES:
             *fields, size = _FIELDS.unpack_from(raw_header)
             if fields == [_MAGIC, VERSION, self.kind, self.key] and self.size in (None, size):
@@ -90,7 +100,7 @@ class FrameHeader:
         raise FrameError(f"a frame is not the expected {self.kind.name.lower()} of version {VERSION}")
 
     def check(self, raw_header: bytes, payload: Payload) -> None:
-        """Raise FrameError unless the received header bytes and payload are this frame, intact."""
+        """Raise FrameError unless received data matches this header and has a valid checksum."""
         if self.payload_size(raw_header) != len(payload) or raw_header != self.encode(payload):
             raise FrameError(f"a {self.kind.name.lower()} does not match its checksum")
 

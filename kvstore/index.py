@@ -1,13 +1,14 @@
 """Maintains the Redis index from KV block hashes to the services that hold them.
 
-The index is only ever a hint.
+The index is only a hint: a service may have evicted a block that the index still lists.
 
-Each worker and store node has one Redis set, `daybreak:1:DEPLOYMENT:blocks:MEMBER`. It lists the frame names
-(a kind's byte and a key) in all of that member's tiers, so their budgets bound its size. The member writes
-changes in the background, and renews the set's 30-second lifetime at least every 5 seconds.
+Each worker and store node has one Redis set, `daybreak:1:DEPLOYMENT:blocks:SERVICE_ID`. The set lists the
+names (a kind's byte and a hash) of everything that the service caches, so the cache budgets bound the set's
+size. The service writes changes in the background, and renews the set's 30-second lifetime at least every 5
+seconds.
 
-With a set per member, instead of an entry per block, one command keeps all of a member's entries alive, a
-dead member's entries are never read, and a lost set is noticed and rebuilt.
+With a set per service, instead of an entry per block, one command keeps all of a service's entries alive, a
+dead service's entries are never read, and a lost set is noticed and rebuilt.
 """
 
 import asyncio
@@ -30,14 +31,14 @@ _MARKER = b"whole"
 
 
 def set_name(key_prefix: str, member_id: str) -> str:
-    """Return the Redis key of the set that lists a member's frames, by `FrameHeader.name`."""
+    """Return the key of the Redis set that lists the KV blocks cached by the service `member_id`."""
     return f"{key_prefix}blocks:{member_id}"
 
 
 class BlockIndex:
-    """Publishes the names of one member's cached frames to Redis.
+    """Publishes to a Redis set which KV blocks this service has cached, so that peers can find them.
 
-    `contents` returns all the names, for when the set has to be rebuilt.
+    The constructor's `contents` returns the names of all cached blocks, for when the set has to be rebuilt.
     """
 
     def __init__(
@@ -51,12 +52,12 @@ class BlockIndex:
         self._is_synced = False
 
     def record(self, name: bytes, present: bool) -> None:
-        """Queue a change for publishing: the member has gained or lost the frame `name`."""
+        """Queue an index update: this service has cached (`present`) or evicted the KV block `name`."""
         self._changes[name] = present
         self._wake.set()
 
     async def run(self) -> None:
-        """Publish changes as they come and keep the set alive, until cancelled."""
+        """Keep this service's list of cached KV blocks in Redis current and unexpired, until cancelled."""
         task = asyncio.current_task()
         assert task is not None
         while not task.cancelling():  # The Redis client may swallow a cancellation.
@@ -68,7 +69,10 @@ class BlockIndex:
         raise asyncio.CancelledError
 
     async def publish(self) -> None:
-        """Write the changes, or the whole set if Redis may have missed any."""
+        """Write the queued additions and removals of KV blocks to this service's set in Redis.
+
+        If Redis has lost the set or an earlier write failed, rewrite the whole set.
+        """
         self._wake.clear()
         changes, self._changes = self._changes, {}
         try:
@@ -81,7 +85,7 @@ class BlockIndex:
             self._is_synced = False
 
     async def _write(self, changes: dict[bytes, bool]) -> bool:
-        """Apply changes to the set and renew its lifetime.
+        """Add (True) or remove (False) block names in this service's Redis set, and renew its expiry.
 
         Return False if Redis had lost the set. The changes go in small batches, so that Redis keeps answering
         other clients.

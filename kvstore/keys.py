@@ -7,9 +7,9 @@ Integers are little-endian, and `sized(x)` is the length of `x` in 32 bits, foll
     images = for each image that starts in the block: sized(digest) | offset u32 | length u32
     salt   = sized(SHA-256(the request's cache_salt)), or nothing if it has none
 
-A checkpoint of recurrent state has the key of the block after which it was taken. The key of a KV transfer's
-tail is made like a block's, from the tokens of the partial block, which may be none. An image's embeddings
-have the key:
+A checkpoint of recurrent state has the key of the block after which it was taken. The partial block that
+ends a KV transfer is hashed like a full block, even if it has no tokens. `fingerprint` identifies the model's
+weights and numerics. An image's embeddings have the key:
 
     SHA-256("daybreak embeddings key 1" | sized(fingerprint) | sized(tenant) | sized(digest) | salt)
 """
@@ -47,24 +47,33 @@ def _sized(data: bytes) -> bytes:
 
 
 def _root_key(domain: bytes, *fields: bytes, cache_salt: bytes) -> bytes:
-    """Hash the fields and any salt. Each has its length in front, so none can imitate another."""
+    """Return the SHA-256 of `domain`, the fields and any `cache_salt`, as the basis of a cache key.
+
+    Each field is prefixed with its length, so different lists of fields never give the same input.
+    """
     return sha256(domain + b"".join(map(_sized, (*fields, cache_salt) if cache_salt else fields))).digest()
 
 
 def salt_digest(cache_salt: str) -> bytes:
-    """Return the form in which a request's `cache_salt` enters keys and travels. No salt gives no bytes."""
+    """Return the SHA-256 of a request's `cache_salt`, or b"" if the salt is empty.
+
+    Services pass this digest around, and mix it into KV block hashes.
+    """
     return sha256(cache_salt.encode(errors="surrogatepass")).digest() if cache_salt else b""
 
 
 def embeddings_key(fingerprint: bytes, tenant: str, digest: bytes, cache_salt: bytes = b"") -> bytes:
-    """Return the key under which store nodes keep the embeddings of the image with this digest."""
+    """Return the cache key of an image's embeddings in the shared KV store.
+
+    `digest` is the image's hash, and `fingerprint` identifies the vision encoder's weights and numerics.
+    """
     return _root_key(_EMBEDDINGS_DOMAIN, fingerprint, tenant.encode(), digest, cache_salt=cache_salt)
 
 
 class KeyChain:
-    """Computes and holds the keys of one token sequence's full blocks.
+    """Computes and holds the prefix-caching hashes (keys) of one token sequence's full KV blocks.
 
-    `keys` only grows, so any thread may read it.
+    The list `keys` only grows, so any thread may read it.
     """
 
     def __init__(
@@ -80,7 +89,7 @@ class KeyChain:
             self._images[block] = self._images.get(block, b"") + record
 
     def extend(self, tokens: NDArray[np.int32]) -> None:
-        """Append the keys of the full blocks that have none yet. `tokens` is the whole sequence so far."""
+        """Hash each full block of `tokens`, the whole sequence so far, that has not been hashed yet."""
         for block in range(len(self.keys), len(tokens) // BLOCK_TOKENS):
             self.keys.append(self._hash(block, tokens))
 
@@ -91,9 +100,10 @@ class KeyChain:
         return forked
 
     def tail_key(self, tokens: NDArray[np.int32]) -> bytes:
-        """Return the key of the state after exactly `tokens`, for a transfer's tail.
+        """Return the hash of the partial block at the end of `tokens`, which may be empty.
 
-        It never equals a full block's key.
+        A KV transfer sends the state after its last full block under this hash. It never equals a full
+        block's.
         """
         return self._hash(len(tokens) // BLOCK_TOKENS, tokens)
 

@@ -1,4 +1,4 @@
-"""Queries the Redis index for which members hold how much of a prompt.
+"""Queries the Redis index for which workers and store nodes have cached how much of a prompt.
 
 Workers use it to fetch prefixes, and gateways to route requests. While Redis is unreachable, every look-up is
 a miss, after one wait of at most 0.5 s.
@@ -23,8 +23,9 @@ logger = logging.getLogger(__name__)
 EXACT_PROBES = 1000
 _BATCH = 4096
 
-# Members evict a prefix from its end, so bisection finds how much of it each one has. A hole makes the answer
-# too long, which the fetch then discovers. Store nodes divide a prefix among them, and so count as one.
+# A service evicts a prefix from its end, so bisection finds the length that the service has. A missing block
+# in the middle makes the answer too long, which the fetch then discovers. Store nodes divide a prefix among
+# them, and so count as one service.
 _PREFIXES = f"""
 local chain, needs_state_checkpoint, workers = ARGV[1], ARGV[2] == '1', tonumber(ARGV[3])
 local size, probes = {KEY_BYTES}, tonumber(ARGV[4])
@@ -92,9 +93,10 @@ return answers
 
 @dataclass(frozen=True)
 class PrefixHits:
-    """Reports how many leading blocks of a prompt each worker holds, and the store nodes together.
+    """Reports the length, in KV blocks, of a prompt's cached prefix at each place that has one.
 
-    For a recurrent model, a length counts only as far as the last block with a state checkpoint.
+    Each worker has its own length. The store nodes have one combined length, since they divide a prefix among
+    them. For a recurrent model, a length ends at the last block that has a checkpoint of the recurrent state.
     """
 
     # By worker id, omitting workers with no hit. Among very many workers, shorter hits may be omitted too.
@@ -116,10 +118,10 @@ class IndexLookup:
     async def prefixes(
         self, keys: Sequence[bytes], members: Sequence[Member], *, with_state_checkpoint: bool
     ) -> PrefixHits:
-        """Return how many of `keys`, counted from the first, each of `members` holds.
+        """Return how many leading KV blocks of a prompt each worker in `members` has cached.
 
-        `keys` are consecutive keys of one chain. `members` are workers and store nodes, in any order. With
-        `with_state_checkpoint`, a hit must end at a checkpoint of the recurrent state.
+        `keys` are the hashes of the prompt's consecutive blocks. The store nodes in `members` get one
+        combined count. With `with_state_checkpoint`, a hit must end at a checkpoint of the recurrent state.
         """
         if not keys or not members:
             return PrefixHits()
@@ -135,7 +137,10 @@ class IndexLookup:
         return PrefixHits({worker: n for worker, n in zip(workers, held, strict=True) if n}, stored)
 
     async def holders(self, names: Sequence[bytes], members: Sequence[Member]) -> list[list[Member]]:
-        """Return, for each frame name, those of `members` that hold the frame, in their given order."""
+        """Return, for each KV block in `names`, the services among `members` that have cached it.
+
+        Each list keeps the order of `members`.
+        """
         found: list[list[Member]] = [[] for _ in names]
         asked = [(member, start) for member in members for start in range(0, len(names), _BATCH)]
 

@@ -1,8 +1,8 @@
-"""Moves transfer chunks through Mooncake's transfer engine, over RDMA or Ascend links if it finds any.
+"""Moves chunks of KV blocks through Mooncake's transfer engine, over RDMA or Ascend links if present.
 
 The sender copies a chunk into a registered buffer, and its gRPC message says where that is. The receiver
 reads the buffer with the engine, and then calls `Release`. The KV cache itself is never registered, so the
-engine can reach only data in transit. What it delivers is checksummed like any other frame.
+engine can reach only data in transit. The receiver verifies checksums, as it does over gRPC.
 """
 
 import asyncio
@@ -49,7 +49,10 @@ class _Buffer:
 
 
 def load_engine(settings: Settings) -> Any:
-    """Return Mooncake's engine class, if the operator has accepted its open ports and it is installed."""
+    """Import and return Mooncake's `TransferEngine` class.
+
+    Raises SetupError if it is not installed, or without --insecure, since it opens unauthenticated ports.
+    """
     if not settings.insecure:
         raise SetupError(
             "--kv-transport mooncake opens ports on every interface, with no authentication, and cannot be "
@@ -66,7 +69,7 @@ def load_engine(settings: Settings) -> Any:
 
 
 class MooncakeTransport(Transport):
-    """Sends and receives chunks through Mooncake's registered buffers, with gRPC as the fallback."""
+    """Transfers KV data through buffers registered with Mooncake, with gRPC as the fallback."""
 
     def __init__(self, settings: Settings, node: Node) -> None:
         self._node = node
@@ -153,7 +156,10 @@ class MooncakeTransport(Transport):
             is_read.set()
 
     async def _wait_for_reads(self, tickets: deque[int], left: int) -> None:
-        """Wait until the receiver has released all but the last `left` of these buffers."""
+        """Wait until the receiver has read all but the newest `left` of a stream's send buffers.
+
+        `tickets` holds the buffers' ids, oldest first. The ids that were waited for are removed.
+        """
         while len(tickets) > left:
             if unread := self._unread.get(tickets[0]):
                 await unread[1].wait()

@@ -1,11 +1,12 @@
-"""Chooses the store nodes that own each frame, and asks them to keep it.
+"""Chooses which store nodes (shared KV cache services) should hold each KV block, and saves it to them.
 
-Each zone's nodes form a separate pool.
+The nodes chosen for a block are its owners. Each network zone's nodes form a separate pool.
 
-To save a prefix, a service sends each owner one `Keep` call with the names of that owner's share. The node
-then fetches the frames that it lacks and has room for. Rebalancing is the same call between nodes.
+To save a prefix, a service sends each owner one `Keep` call with the names of the blocks assigned to that
+owner. The owner then fetches the blocks that it lacks and has room for. Rebalancing is the same call between
+nodes.
 
-Only writers need the placement. Readers ask the index, so they find a frame wherever it is.
+Only writers need the placement. Readers ask the Redis index, so they find a block wherever it is.
 """
 
 import asyncio
@@ -35,9 +36,9 @@ EXCLUSION_SECONDS = 30.0
 
 
 class RendezvousHash:
-    """Maps frame names to the store nodes that own them.
+    """Assigns each KV block to the KV store nodes that should hold it, by rendezvous hashing.
 
-    When a node joins or leaves, only the frames that it owns change owners.
+    When a node joins or leaves, only the blocks that are assigned to that node move.
     """
 
     def __init__(self, nodes: Sequence[Member]) -> None:
@@ -45,12 +46,12 @@ class RendezvousHash:
         self._replicas = max((node.replicas for node in nodes), default=0)
 
     def owners(self, name: bytes) -> list[Member]:
-        """Return the nodes that should each hold a replica of the frame `name`."""
+        """Return the KV store nodes that should each hold a replica of the block `name`."""
         best = heapq.nlargest(self._replicas, self._seeds, key=lambda pair: xxh3_64_intdigest(name, pair[1]))
         return [node for node, _ in best]
 
     def shares(self, entries: Sequence[Entry]) -> dict[Member, list[Entry]]:
-        """Group entries by the nodes that own them, keeping their order."""
+        """Return, for each KV store node, the blocks in `entries` that it should hold, in their order."""
         shares = defaultdict(list)
         for entry in entries:
             for owner in self.owners(entry.name):
@@ -59,7 +60,10 @@ class RendezvousHash:
 
 
 class StorePool:
-    """Saves frames to the store nodes of this service's zone, which fetch them from this service."""
+    """Saves KV blocks to the shared KV store nodes in this service's network zone.
+
+    It sends only the blocks' names. Each node then fetches the blocks that it lacks from this service.
+    """
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -67,12 +71,16 @@ class StorePool:
         self._slow_until: dict[str, float] = {}
 
     def nodes(self) -> list[Member]:
-        """Return the ready store nodes in this service's zone."""
+        """Return the KV store services that are ready and in this service's network zone."""
         members = self._node.members
         return [member for member in members.ready("kvstore") if member.zone == members.me.zone]
 
     async def keep(self, entries: Sequence[Entry]) -> None:
-        """Report a use of the entries to their owners, and wait while those fetch the ones that they lack."""
+        """Save the KV blocks `entries` to the store nodes that they are assigned to.
+
+        Each node counts a use of its blocks for eviction, and fetches those that it lacks from this service.
+        The call returns when the nodes have finished.
+        """
         share_out = RendezvousHash(self.nodes()).shares
         is_long = len(entries) > _INLINE_ENTRIES
         shares = await asyncio.to_thread(share_out, entries) if is_long else share_out(entries)
@@ -81,9 +89,10 @@ class StorePool:
     async def send_keep(
         self, owner: Member, entries: Sequence[Entry], *, is_copy: bool = False
     ) -> pb.KeepResponse:
-        """Ask one store node to keep `entries`.
+        """Ask the store node `owner` to cache the KV blocks `entries`, fetching them from this service.
 
-        If the node fails or is excluded, return a response in which it lacks them all.
+        If the call fails, or is skipped because the node timed out recently, the response lists every block
+        as lacking. `is_copy` marks a move between store nodes, which does not count as a use of the blocks.
         """
         now, rejection = time.monotonic(), pb.KeepResponse(lacking=[entry.name for entry in entries])
         self._slow_until = {node: until for node, until in self._slow_until.items() if until > now}

@@ -1,4 +1,4 @@
-"""Moves a store node's frames to their new owners whenever store nodes join or leave its zone."""
+"""Moves KV blocks between store nodes (shared KV cache services) when such nodes join or leave."""
 
 import asyncio
 import logging
@@ -16,10 +16,11 @@ _BATCH = 256
 
 
 class Rebalancer:
-    """Asks the other owners of each of this node's frames to keep it. They fetch it only if they lack it.
+    """Copies this store node's KV blocks to the nodes that should hold them, after nodes join or leave.
 
-    A frame that this node no longer owns is dropped once all its owners have it. A draining node drops
-    nothing, because it may come back with the same folder.
+    A target node fetches only the blocks that it lacks. A block that is no longer assigned to this node is
+    deleted here once all its assigned nodes have it. A draining node deletes nothing, because it may restart
+    with the same folder.
     """
 
     def __init__(self, node: Node, tiers: Tiers) -> None:
@@ -33,7 +34,7 @@ class Rebalancer:
         return self._balanced_for == self._owners()
 
     async def run(self) -> None:
-        """Rebalance after each change of the store nodes, until cancelled."""
+        """Move KV blocks to their assigned store nodes each time a node joins or leaves, until cancelled."""
         while True:
             if self.is_balanced():
                 await self._node.members.changed()
@@ -50,7 +51,11 @@ class Rebalancer:
         return [node for node in self._pool.nodes() if node.id != self._node.id or not self._node.draining]
 
     async def _balance(self, owners: list[Member]) -> bool:
-        """Make one pass over all frames. Return False if a copy failed or the nodes changed meanwhile."""
+        """Offer each local KV block to the store nodes that it is assigned to among `owners`.
+
+        Blocks that have moved away are deleted. Return False if a copy failed or the set of nodes changed
+        meanwhile.
+        """
         me, placement = self._node.id, RendezvousHash(owners)
         if owners != self._owners():
             return False
@@ -82,7 +87,10 @@ class Rebalancer:
         return complete
 
     async def _names_by_value(self) -> list[bytes]:
-        """Return the names of this node's frames, most valuable first, in case a drain runs out of time."""
+        """Return the names of this node's KV blocks, starting with those that would be evicted last.
+
+        They are copied in this order, in case a drain runs out of time.
+        """
         ranked = []
         for number, name in enumerate(self._tiers.names(), 1):
             if self._tiers.has(name):

@@ -1,6 +1,6 @@
-"""Runs a store node: a memory tier and a disk tier of KV cache that a zone's workers share.
+"""Runs a store node: a service that caches KV blocks in memory and on disk, and loads no model.
 
-It loads no model.
+All workers in its network zone share it.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ from kvstore.tiers import Tiers, store_memory_bytes
 
 
 class StoreServicer(KVSourceServicer):
-    """Implements a store node's KvStore service, which adds `Keep` to the common `Fetch`."""
+    """Implements the gRPC calls of a shared KV cache service: `Keep` saves blocks, `Fetch` reads them."""
 
     def __init__(self, tiers: Tiers, fetcher: Fetcher) -> None:
         super().__init__(fetcher.transport, tiers.read, tiers.is_in_memory)
@@ -37,7 +37,11 @@ class StoreServicer(KVSourceServicer):
         self._fetcher = fetcher
 
     async def Keep(self, request: pb.KeepRequest, context: RpcContext) -> pb.KeepResponse:
-        """Record a use of the entries, and fetch from the caller the new ones that the tiers admit."""
+        """Cache the KV blocks that the request lists, fetching the missing ones from the caller.
+
+        Each block counts as used, unless the request is a copy between store nodes. A block that the eviction
+        policy does not admit is not fetched.
+        """
         try:
             entries = [_checked(entry) for entry in request.entries]
         except ValueError as error:
@@ -71,7 +75,7 @@ def _checked(entry: pb.Entry) -> Entry:
 
 
 async def serve(settings: Settings, drain_signal: DrainSignal | None = None) -> None:
-    """Run a store node until it has drained or is cancelled."""
+    """Run a store node, the shared KV cache service, until it has drained or is cancelled."""
     memory = store_memory_bytes(settings)
     # The tiers close last, so that the folder stays locked until no call can write in it.
     async with contextlib.AsyncExitStack() as last, join(settings, "kvstore", drain_signal) as node:

@@ -1,6 +1,6 @@
-"""Serves frames to peers, for any service that holds some: a worker, a store node or a vision service.
+"""Serves cached KV blocks or image embeddings to peers, from a worker, store node or vision service.
 
-It also has the lease, under which a service holds memory until a peer has fetched it.
+It also defines `Lease`, the timeout on memory that a service keeps allocated for a peer to fetch.
 """
 
 import asyncio
@@ -19,13 +19,16 @@ from kvstore.transport import Transport
 from kvstore.wire import TransferChunk, pack
 
 RpcContext = grpc.aio.ServicerContext[Any, Any]
-# Returns a frame's payload, or None on a miss. Any thread may call it. The flag says whether to count the
+# Returns a cached item's bytes, or None on a miss. Any thread may call it. The bool says whether to count the
 # read as a cache hit.
 Read = Callable[[FrameHeader, bool], bytes | None]
 
 
 def read_until_miss(headers: Iterable[FrameHeader], read: Read, is_hit: bool) -> Iterator[Frame]:
-    """Yield the frames for `headers` in order, stopping at the first that `read` does not have."""
+    """Yield (header, payload) for each KV block in `headers`, until `read` returns None for one.
+
+    `is_hit` is passed to `read`, and says whether to count each read as a cache hit.
+    """
     for header in headers:
         if (payload := read(header, is_hit)) is None:
             return
@@ -33,10 +36,10 @@ def read_until_miss(headers: Iterable[FrameHeader], read: Read, is_hit: bool) ->
 
 
 class Lease:
-    """Limits how long memory is held for a peer, so that the peer's death never strands it.
+    """Times out memory that is kept allocated for a peer to fetch, so that a dead peer cannot leak it.
 
-    The owner of the memory awaits `wait`, and then frees it. The lease ends on `end`, or `seconds` after the
-    latest `renew`. It has no deadline until the first `renew`.
+    The owner of the memory awaits `wait`, and then frees the memory. `wait` returns when `end` is called, or
+    `seconds` after the latest `renew`. There is no deadline until the first `renew`.
     """
 
     def __init__(self, seconds: float) -> None:
@@ -60,7 +63,7 @@ class Lease:
 
 
 class KVSourceServicer:
-    """Implements the KvStore service's `Fetch` and `Release`.
+    """Implements the gRPC calls by which peers read this service's KV blocks: `Fetch` and `Release`.
 
     Workers and store nodes subclass it to add their own calls.
     """
@@ -108,9 +111,9 @@ class KVSourceServicer:
         context: RpcContext,
         on_progress: Callable[[], None] = lambda: None,
     ) -> None:
-        """Stream frames to the caller, over the transport named `asked` if possible.
+        """Stream KV blocks to the gRPC caller, over the transport named `asked` if possible.
 
-        `on_progress` is called after each message.
+        Unless `are_in_memory`, `frames` is read on a thread. `on_progress` is called after each message.
         """
 
         async def write(message: bytes, size: int) -> None:
@@ -123,10 +126,10 @@ class KVSourceServicer:
 
 
 async def _read_chunks(frames: Iterator[Frame], are_in_memory: bool) -> AsyncGenerator[TransferChunk, None]:
-    """Yield the frames packed into transfer chunks.
+    """Read KV blocks from `frames`, and yield them packed into chunks of one gRPC message each.
 
-    Frames on a disk or a device are read by a thread, one chunk ahead. Frames in memory are read on the event
-    loop, because a thread would cost more than the copy.
+    Blocks on a disk or a device are read by a thread, one chunk ahead. With `are_in_memory` they are read on
+    the event loop, because a thread would cost more than the copy.
     """
     chunks = pack(frames)
     if are_in_memory:

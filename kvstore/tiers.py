@@ -1,7 +1,7 @@
-"""Keeps frames in host memory and on disk, below a worker's KV cache or inside a store node.
+"""Caches KV blocks in host memory and on disk, for a worker's KV offloading or inside a store node.
 
-Frames are written through to both tiers, and each tier evicts by its own budget. So eviction never has to
-wait for a copy, and a crash loses only the frames that were being written.
+Blocks are written through to both tiers, and each tier evicts by its own budget. So eviction never has to
+wait for a copy, and a crash loses only the blocks that were being written.
 """
 
 import asyncio
@@ -40,14 +40,14 @@ _READERS = 8
 
 
 def store_memory_bytes(settings: Settings) -> int:
-    """Return the size of a store node's memory tier."""
+    """Return how many bytes of host memory a KV store service may fill with cached blocks."""
     return settings.kv_store_memory_bytes or min(DEFAULT_STORE_MEMORY_BYTES, memory_limit() // 2)
 
 
 class Tiers:
-    """Caches frames in a memory tier and an optional disk tier, each with its own eviction policy.
+    """Caches KV blocks in host memory and optionally on disk. Each of the two tiers evicts separately.
 
-    Create it with `open`. It belongs to the event loop, but any thread may call `has` and `read`.
+    Create it with `open`. Use it on the event loop, except that any thread may call `has` and `read`.
     """
 
     def __init__(
@@ -74,9 +74,10 @@ class Tiers:
     async def open(
         cls, memory_bytes: int, folder: Path | None, disk_bytes: int | None
     ) -> AsyncIterator["Tiers"]:
-        """Open the tiers for the duration of the context, and index the frames that are already in `folder`.
+        """Open a KV cache of `memory_bytes` in host memory and, if `folder` is given, `disk_bytes` on disk.
 
-        Without `disk_bytes`, the disk's budget follows its free space.
+        Blocks that are already in `folder` are kept. If `disk_bytes` is None, the disk's budget depends on
+        its free space.
         """
         disk = await asyncio.to_thread(DiskTier, folder) if folder else None
         try:
@@ -104,7 +105,7 @@ class Tiers:
         return name in self._payloads or name in self._files
 
     def has_in_lowest_tier(self, name: bytes) -> bool:
-        """Return whether the frame is on disk, or in memory if there is no disk tier."""
+        """Return whether the KV block `name` is on disk, or in memory if there is no disk tier."""
         return name in (self._files if self.disk else self._payloads)
 
     def is_in_memory(self, header: FrameHeader) -> bool:
@@ -127,7 +128,7 @@ class Tiers:
         return status
 
     def read(self, header: FrameHeader, is_hit: bool) -> bytes | None:
-        """Return a frame's payload, or None if it is missing or damaged, or the disk hangs.
+        """Return a KV block's bytes from memory or disk, or None on a miss, damage or a disk timeout.
 
         This may block. `is_hit` says whether to count the read as a cache hit.
         """
@@ -151,7 +152,10 @@ class Tiers:
         return payload
 
     async def stream(self, headers: Sequence[FrameHeader], is_hit: bool = True) -> Frames:
-        """Yield the frames for `headers` in order, up to the first miss, without blocking the event loop."""
+        """Yield (header, payload) for each cached KV block in `headers`, stopping at the first miss.
+
+        Disk reads run on a thread. `is_hit` says whether to count the reads as cache hits.
+        """
         for header in headers:
             if self.is_in_memory(header):
                 payload = self.read(header, is_hit)
@@ -162,10 +166,10 @@ class Tiers:
             yield header, payload
 
     async def keep(self, entries: Sequence[Entry], source: KVSource, *, is_copy: bool = False) -> bool:
-        """Record a use of the entries, and read from `source` those that are new and that a tier admits.
+        """Cache the KV blocks `entries`, reading the missing ones from `source`.
 
-        Return whether all of those arrived. With `is_copy`, the entries are being rebalanced, which is not a
-        use.
+        Only blocks that a tier's eviction policy admits are read. Return whether all of those arrived. Every
+        block counts as used, unless `is_copy` says that the blocks are only being moved between store nodes.
         """
         # Wait for other calls that are fetching some of these frames, because they may yet fail.
         while others := {self._arriving[e.name] for e in entries if e.name in self._arriving}:
@@ -200,14 +204,14 @@ class Tiers:
         return not missing
 
     def drop(self, names: Sequence[bytes]) -> None:
-        """Remove these frames from both tiers."""
+        """Delete the named KV blocks from memory and from disk."""
         self._drop_payloads(names)
         self._drop_files(names)
 
     async def _put(self, entry: Entry, payload: bytes, now: int) -> None:
-        """Store a fetched frame in each tier that still wants it.
+        """Store a fetched KV block in memory and on disk, wherever the eviction policy still lists it.
 
-        Either may have evicted it during the fetch.
+        Either policy may have evicted the block during the fetch. `now` is the time of use in nanoseconds.
         """
         name = entry.name
         if name in self._memory_policy:
@@ -262,7 +266,7 @@ class Tiers:
             self._overdue = work
 
     async def _follow_free_space(self, disk: DiskTier) -> None:
-        """Raise the default budget when room is made on the disk."""
+        """Poll the disk's free space, and raise the disk cache's budget as it grows, until cancelled."""
         while True:
             await asyncio.sleep(FREE_SPACE_POLL_SECONDS)
             with contextlib.suppress(OSError):
@@ -295,14 +299,18 @@ class Tiers:
 
 
 def _default_budget(held: int, free: int) -> int:
-    """Return half of the room that the tier could have, but never less than its files already take."""
+    """Return the disk cache's default size, given the bytes that it holds and the disk's free bytes.
+
+    The size is half of their sum, at least `held`, and at most `DEFAULT_DISK_BYTES`.
+    """
     return min(DEFAULT_DISK_BYTES, max(held, (held + free) // 2))
 
 
 def _index(disk: DiskTier, budget: int | None) -> tuple[EvictionPolicy, dict[bytes, int]]:
-    """Rebuild the disk tier's eviction policy from its files, and return it with each frame's depth by name.
+    """Rebuild the disk cache's eviction policy at start-up from the KV block files on disk.
 
-    The files' last uses are replayed in order. The files of one prefix share that time, so its end is still
+    Return the policy, and a map from each block's name to its index in its prompt. The files' last uses are
+    replayed in order. The files of one prefix have the same time of use, so the end of the prefix is still
     evicted first. Files beyond the budget are deleted.
     """
     found = sorted(disk.scan(), key=itemgetter(0))

@@ -1,6 +1,6 @@
-"""Defines how the bytes of a transfer chunk get from one process to another.
+"""Defines the interface for moving KV data between processes, and its default gRPC implementation.
 
-The calls around them are always gRPC.
+Another transport changes only how the data moves. Requests and metadata always use gRPC.
 """
 
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -15,9 +15,9 @@ Write = Callable[[bytes, int], Awaitable[None]]
 
 
 class Transport:
-    """Carries a chunk's bytes inside the gRPC messages.
+    """Moves KV data between services by putting it inside the gRPC messages.
 
-    Every service supports this, so other transports subclass it and fall back on it.
+    Every service supports this transport, so other transports subclass it and fall back on it.
     """
 
     def preferred_for(self, address: str) -> str:
@@ -25,15 +25,18 @@ class Transport:
         return ""
 
     async def send(self, chunks: AsyncIterator[TransferChunk], write: Write, asked: str) -> None:
-        """Write a message for each chunk.
+        """Send each chunk of KV data as one gRPC message, by calling `write(message, data_size)`.
 
-        `asked` is the name of the transport that the receiver requested.
+        `asked` is the name of the transport that the receiver requested. Only subclasses use it.
         """
         async for chunk in chunks:
             await write(*encode_inline(chunk))
 
     async def receive(self, address: str, message: PullResponse, data: Payload) -> TransferChunk:
-        """Return the chunk that a peer's message carries in `data`, or that the message points to."""
+        """Return the chunk of KV data that `message`, from the peer at `address`, describes.
+
+        Over gRPC the bytes are in `data`. Another transport may read them from the peer's memory instead.
+        """
         chunk, rest = TransferChunk(), memoryview(data)
         for piece in message.pieces:
             chunk.append(Piece(piece.header, rest[: piece.size]))
@@ -41,11 +44,14 @@ class Transport:
         return chunk
 
     def release(self, ticket: int) -> None:
-        """Free the send buffer with this ticket, which the peer has read. Plain gRPC has no such buffers."""
+        """Free the send buffer with the id `ticket`, which the peer has read. Plain gRPC has no buffers."""
 
 
 def describe_chunk(chunk: TransferChunk) -> tuple[PullResponse, int]:
-    """Return a message that lists a chunk's pieces without their data, and the total size of that data."""
+    """Build the metadata message for a chunk of KV data: the header and size of each piece.
+
+    Return the message, which carries no data, and the total size of the data in bytes.
+    """
     message = PullResponse()
     for piece in chunk:
         message.pieces.add(header=piece.header, size=len(piece.data))
@@ -53,6 +59,6 @@ def describe_chunk(chunk: TransferChunk) -> tuple[PullResponse, int]:
 
 
 def encode_inline(chunk: TransferChunk) -> tuple[bytes, int]:
-    """Return an encoded message that carries a chunk's data, and the size of that data."""
+    """Serialize a chunk of KV data as one gRPC message. Return the message and the data's size in bytes."""
     message, size = describe_chunk(chunk)
     return wire.encode(message, [piece.data for piece in chunk]), size

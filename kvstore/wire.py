@@ -1,4 +1,4 @@
-"""Packs frames into transfer chunks, and encodes those as the messages of `Fetch` and `Pull`.
+"""Packs KV blocks (frames) into chunks, and encodes those as the gRPC messages of `Fetch` and `Pull`.
 
 A chunk is one message of about a megabyte. Small frames share a chunk, and large ones are cut into pieces of
 at most 2 MiB.
@@ -25,7 +25,7 @@ _DATA_TAG = pb.PullResponse.DATA_FIELD_NUMBER << 3 | 2  # Protobuf's tag for a l
 
 
 class Piece(NamedTuple):
-    """Holds all or part of one frame's payload, inside a transfer chunk."""
+    """Holds the bytes of one KV block, or a slice of a large one, within a gRPC message."""
 
     header: bytes  # The encoded frame header in a frame's first piece, and empty in the others.
     data: Payload
@@ -35,7 +35,10 @@ TransferChunk = list[Piece]
 
 
 def pack(frames: Iterable[Frame]) -> Iterator[TransferChunk]:
-    """Yield the frames as transfer chunks, reading `frames` no further ahead than one chunk."""
+    """Group KV blocks into chunks of about 1 MiB, one per gRPC message, splitting large blocks.
+
+    `frames` yields (header, payload) pairs, and is read no further ahead than one chunk.
+    """
     chunk, size = TransferChunk(), 0
     for header, payload in frames:
         raw_header = header.encode(payload)
@@ -52,7 +55,7 @@ def pack(frames: Iterable[Frame]) -> Iterator[TransferChunk]:
 
 
 class FrameAssembler:
-    """Reassembles received pieces into the expected frames, and checks each frame's header and checksum."""
+    """Reassembles KV blocks from received pieces, and verifies each block's header and checksum."""
 
     def __init__(self, expected: Iterable[FrameHeader]) -> None:
         self._expected = iter(expected)
@@ -62,11 +65,14 @@ class FrameAssembler:
 
     @property
     def complete(self) -> bool:
-        """Whether every expected frame has arrived."""
+        """Whether every expected KV block has arrived."""
         return self._header is None
 
     def feed(self, pieces: Iterable[Piece]) -> Iterator[Frame]:
-        """Yield the frames that these pieces complete. Raise FrameError at a damaged or unexpected one."""
+        """Consume received pieces, and yield (header, payload) for each KV block that they complete.
+
+        Raises FrameError if a block is damaged or is not the expected one.
+        """
         for piece in pieces:
             header = self._header
             if header is None:
@@ -84,7 +90,10 @@ class FrameAssembler:
 
 
 def encode(message: pb.PullResponse, data: Sequence[Payload] = ()) -> bytes:
-    """Serialize `message`, with the concatenation of `data` as its `data` field, which goes first."""
+    """Serialize `message` with the concatenation of `data` as its `data` field, copying the data once.
+
+    That field is written first, where `decode` expects it.
+    """
     start, length = bytearray([_DATA_TAG]), sum(map(len, data))
     while length > 0x7F:
         start.append(length & 0x7F | 0x80)
@@ -106,7 +115,10 @@ def decode(wire: bytes) -> tuple[pb.PullResponse, memoryview]:
 def call(
     channel: grpc.aio.Channel, request: pb.FetchRequest | pb.PullRequest
 ) -> "grpc.aio.UnaryStreamCall[bytes, bytes]":
-    """Start a `Fetch` or `Pull` call, by the request's type, whose responses are raw bytes for `decode`."""
+    """Start a streaming `Fetch` or `Pull` call for KV blocks, whichever matches the type of `request`.
+
+    The responses are raw bytes, which `decode` parses.
+    """
     method = "Fetch" if isinstance(request, pb.FetchRequest) else "Pull"
     start: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(f"/{SERVICE}/{method}")
     return start(request.SerializeToString())

@@ -19,7 +19,11 @@ class PrefillService(PrefillServicer):
         self._worker = worker
 
     async def Prefill(self, request: PrefillRequest, context: RpcContext) -> None:  # type: ignore[override]
-        """Stream a prompt's progress and first token, then hold its KV until pulled or timed out."""
+        """Compute a prompt, and stream the progress and the first sampled token to the gateway.
+
+        The call then stays open, and keeps the prompt's KV cache allocated, until a decode worker has pulled
+        the KV cache or a timeout has passed.
+        """
         async with self._worker.accept(
             "prefill", request.sequence, context, hold_for_transfer=True
         ) as handle:

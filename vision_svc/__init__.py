@@ -1,5 +1,5 @@
-"""The vision service, which runs a model's vision encoder and gives image embeddings to workers.
+"""Implements the vision service, which runs a model's vision encoder and gives embeddings to workers.
 
-`service` implements the calls. It looks for an image in its `cache`, then in the store nodes through
-`stored`, and otherwise encodes it through the `batcher`.
+`service` implements the gRPC calls. It looks for an image's embeddings in memory (`cache`), then in the
+shared KV store (`stored`), and otherwise encodes the image (`batcher`).
 """

@@ -1,6 +1,7 @@
 """Batches the image tiles of all requests into forward passes of the vision encoder.
 
-A tile is the unit within which the encoder attends. An image that its family does not cut up is one tile.
+A tile is a crop of an image that the encoder processes independently. For a model that does not crop images,
+the whole image is one tile.
 """
 
 import asyncio
@@ -45,19 +46,20 @@ class _QueuedTile:
 
 
 class Batcher:
-    """Encodes images on the model thread, in batches that requests share.
+    """Runs the vision encoder on the model thread, and batches the image tiles of concurrent requests.
 
-    Tiles too large to share a batch go to a separate lane. The two lanes alternate layer by layer, so a huge
-    image does not block the others.
+    Tiles too large to share a batch go to a second queue. The two queues take turns, one encoder layer at a
+    time, so a huge image does not block the others.
     """
 
     def __init__(self, thread: ModelThread, encoder: Encoder) -> None:
         self._shared, self._oversized = _Lane(thread, encoder), _Lane(thread, encoder)
 
     async def encode(self, pixels: Array) -> list[bytes]:
-        """Return the embeddings of each tile of an image, as little-endian float32 rows.
+        """Encode one image, and return the embeddings of each of its tiles (crops).
 
-        `pixels` is [..., 3, height, width].
+        `pixels` is [..., 3, height, width]. Each result is a little-endian float32 matrix with a row per
+        token.
         """
         tiles = list(pixels.reshape(-1, *pixels.shape[-3:]))
         futures = (self._oversized if _area(pixels) > self._shared.budget else self._shared).add(tiles)
@@ -69,9 +71,9 @@ class Batcher:
 
 
 class _Lane:
-    """Queues tiles and encodes them one batch at a time.
+    """Queues image tiles and runs the vision encoder on them, one batch at a time.
 
-    Images are served round-robin by tile, so an image of many tiles does not hold up one of few.
+    Images take turns tile by tile, so an image with many tiles does not delay an image with few.
     """
 
     def __init__(self, thread: ModelThread, encoder: Encoder) -> None:
@@ -97,7 +99,7 @@ class _Lane:
             await self._run(batch)
 
     def _take(self) -> list[_QueuedTile]:
-        """Remove and return the next tiles that fit the pixel budget, and at least one if any is waiting."""
+        """Dequeue the next batch: as many waiting image tiles as fit the pixel budget, but at least one."""
         waiting = sorted(
             (queued for queued in self._waiting if not queued.rows.done()), key=lambda queued: queued.turn
         )

@@ -18,9 +18,9 @@ class _Entry:
 
 
 class EmbeddingCache:
-    """Keeps embeddings, finished or in progress, in an LRU cache of `budget_bytes`.
+    """Keeps image embeddings, finished or still being computed, in an LRU cache of `budget_bytes`.
 
-    Entries that a caller holds are never evicted, so only they can exceed the budget.
+    An entry is never evicted while a caller pins it with `hold`, so pinned entries may exceed the budget.
     """
 
     def __init__(self, budget_bytes: int) -> None:
@@ -32,9 +32,9 @@ class EmbeddingCache:
         return key in self._entries
 
     def begin(self, key: Key, encode: Callable[[], Coroutine[None, None, Embeddings]]) -> None:
-        """Add an entry for `key`, and start `encode()` to fill it.
+        """Add a cache entry for the image `key`, and start `encode()` in the background to fill it.
 
-        The caller must `hold` the entry before it awaits anything.
+        The caller must pin the entry with `hold` before the caller's next `await`.
         """
 
         async def run() -> Embeddings:
@@ -48,9 +48,10 @@ class EmbeddingCache:
 
     @contextlib.contextmanager
     def hold(self, key: Key) -> Iterator[asyncio.Future[Embeddings]]:
-        """Protect an entry from eviction during the context, and yield the future of its embeddings.
+        """Pin an image's cache entry against eviction during the context, and yield its embeddings' future.
 
-        When the last holder leaves, an unfinished encoding is cancelled and a failed one is forgotten.
+        When the last pin is released, an entry that is unfinished is cancelled and removed, and so is a
+        failed one.
         """
         entry = self._entries[key]
         entry.holders += 1

@@ -1,9 +1,9 @@
 """Runs the vision service, which encodes each image once and streams its embeddings to workers.
 
-The gateway calls `Encode` and keeps the call open, which holds the embeddings for at most LEASE_SECONDS.
-Workers call `FetchEmbeddings` meanwhile. Afterwards the embeddings stay cached by tenant, salt and digest,
-within CACHE_BYTES or an eighth of the memory limit, whichever is less. The store nodes are asked before an
-image is encoded.
+The gateway calls `Encode` and keeps the call open, which pins the embeddings in memory for at most
+LEASE_SECONDS. Workers call `FetchEmbeddings` meanwhile. Afterwards the embeddings stay cached by tenant,
+cache salt and image hash, within CACHE_BYTES or an eighth of the memory limit, whichever is less. An image is
+encoded only if the shared KV store does not have its embeddings either.
 """
 
 import asyncio
@@ -97,7 +97,11 @@ class VisionService(VisionServicer):
         )
 
     async def Encode(self, request: pb.EncodeRequest, context: RpcContext) -> None:  # type: ignore[override]
-        """Encode an image unless cached, answer once, and hold its embeddings for the caller's lease."""
+        """Compute an image's embeddings unless they are cached, and send one response when they are ready.
+
+        The embeddings then stay pinned in memory, for workers to fetch, until the caller ends the call or
+        `LEASE_SECONDS` have passed.
+        """
         key = (request.tenant, request.digest, request.cache_salt)
         cached = key in self._cache
         if not cached:
@@ -131,7 +135,7 @@ class VisionService(VisionServicer):
                     )
 
     async def _encode(self, request: pb.EncodeRequest) -> Embeddings:
-        """Return an image's embeddings from the store nodes, or else by running the encoder."""
+        """Return an image's embeddings from the shared KV store, or else by running the vision encoder."""
         if stored := await self._stored.load((request.tenant, request.digest, request.cache_salt)):
             return stored
         self._unfinished += 1
@@ -180,7 +184,7 @@ async def _result(embeddings: asyncio.Future[Embeddings], context: RpcContext) -
 
 
 def load_vision_model(settings: Settings) -> tuple[Model, ImageProcessor, Encoder]:
-    """Open the model, and return it with its image layout and its loaded vision encoder."""
+    """Load a model's vision encoder. Return the model's description, image processor and encoder."""
     model = open_model(settings)
     layout = load_image_processor(model)
     if layout is None:

@@ -1,4 +1,7 @@
-"""Keeps image embeddings in the store nodes, where they outlast a vision service and serve the others."""
+"""Caches image embeddings in the shared KV store, so that all vision services can reuse them.
+
+They also survive a restart of the vision service that computed them.
+"""
 
 import asyncio
 import contextlib
@@ -19,7 +22,10 @@ USE_WEIGHT = 4.0
 
 
 class StoredEmbeddings(KVSourceServicer):
-    """Loads embeddings from the store nodes, and saves them there by serving the nodes' `Fetch` calls."""
+    """Loads image embeddings from the shared KV store, and saves them to it.
+
+    Store nodes pull the data that they save, so this class also serves their `Fetch` calls.
+    """
 
     def __init__(self, node: Node, transport: Transport, fingerprint: bytes) -> None:
         super().__init__(transport, self._read_outgoing, is_in_memory=lambda header: True)
@@ -34,7 +40,7 @@ class StoredEmbeddings(KVSourceServicer):
         return bool(self._outgoing)
 
     async def load(self, key: Key) -> Embeddings | None:
-        """Return an image's embeddings from a store node, or None on a miss."""
+        """Return an image's embeddings from the shared KV store, or None on a miss."""
         headers = [self._header(key)]
         sources = await self.fetcher.locate(headers, self._node.members.ready("kvstore"))
         async with contextlib.aclosing(gather_frames(headers, sources)) as frames:
@@ -43,9 +49,9 @@ class StoredEmbeddings(KVSourceServicer):
         return None
 
     def save(self, key: Key, embeddings: Embeddings) -> None:
-        """Report a use of the embeddings to their store nodes, in the background.
+        """Save an image's embeddings to the shared KV store, in the background.
 
-        A node fetches them only if it lacks them.
+        A store node that already has the embeddings only counts a use, which delays their eviction.
         """
         name = self._header(key).name
         if name not in self._outgoing and self._pool.nodes():

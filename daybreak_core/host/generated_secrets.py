@@ -1,4 +1,7 @@
-"""Generates and stores a mesh token and an API key, for when the operator gives none."""
+"""Generates and stores the secrets that the operator did not give.
+
+They are the API key for clients, and the mesh token, with which services authenticate to each other.
+"""
 
 import contextlib
 import json
@@ -15,9 +18,11 @@ from daybreak_core.settings import Settings
 
 
 def with_mesh_token(settings: Settings) -> Settings:
-    """Return settings that have a mesh token: the given one, or the one shared by this user's services.
+    """Return `settings` with `mesh_token`, the secret that services share, filled in.
 
-    The token is empty only under --insecure, which lets hosts join each other with no shared secret.
+    A token that the operator gave is kept. Otherwise the token is generated once and stored on disk, so that
+    all of this user's services on this host agree. Under --insecure it is empty instead, which lets hosts
+    join each other with no shared secret.
     """
     if settings.mesh_token is not None:
         return settings
@@ -26,7 +31,10 @@ def with_mesh_token(settings: Settings) -> Settings:
 
 
 def needs_generated_key(settings: Settings) -> bool:
-    """Return whether to generate an API key: the APIs are beyond loopback, with no key or --insecure."""
+    """Return whether the gateway must generate an API key to protect itself.
+
+    That is so when it listens on a non-loopback address and the operator gave neither keys nor --insecure.
+    """
     has_keys = settings.api_key or settings.api_keys_file
     return not (has_keys or settings.insecure or is_loopback(settings.host))
 
@@ -42,9 +50,10 @@ def generated_api_key() -> str:
 
 @contextlib.contextmanager
 def share_key_with_local_clients(host: str, port: int) -> Iterator[None]:
-    """Record, while the context is open, that this process accepts the generated API key at this address.
+    """Let this user's client commands call the gateway at `host` and `port` without --api-key.
 
-    `local_api_key` reads the record, so that this user's client commands need no --api-key.
+    While the context is open, a state file records that this process listens at that address and accepts the
+    generated API key. `local_api_key` reads the file.
     """
     path = _listener_path(port)
     with contextlib.suppress(OSError):  # On a read-only folder, clients need --api-key.
@@ -57,7 +66,7 @@ def share_key_with_local_clients(host: str, port: int) -> Iterator[None]:
 
 
 def local_api_key(host: str, port: int) -> str | None:
-    """Return the generated API key if this user's own gateway is what listens at `host` and `port`.
+    """Return the generated API key if this user's own gateway listens at `host` and `port`, else None.
 
     The listening process is checked so that the key is not sent to a tunnel or another server on that port.
     """

@@ -55,7 +55,10 @@ def has_memory_limit() -> bool:
 
 
 def memory_scope() -> str:
-    """Return a name that is the same for exactly those processes that share one `memory_limit`."""
+    """Return an id of the cgroup or host that sets this process's memory limit.
+
+    Two processes get the same id exactly when they count against the same limit.
+    """
     cgroup = _tightest_memory_limit()[1]
     # Containers have their own host names and cgroup paths, but see the kernel's boot id and inodes.
     host = _read(Path("/proc/sys/kernel/random/boot_id")).strip() or platform.node()
@@ -65,8 +68,8 @@ def memory_scope() -> str:
 def configure_thread_pools() -> None:
     """Make the native libraries' thread pools sleep when idle, and fit them to this process's CPU limit.
 
-    The libraries read these variables once, so this must run before torch or numpy is imported. Child
-    processes inherit them. A variable that the user has set is kept.
+    This sets environment variables such as OMP_NUM_THREADS, except those that the user has set. The libraries
+    read the variables once, so call this before torch or numpy is imported. Child processes inherit them.
     """
     defaults = dict(NO_SPINNING)
     if cpu_limit() < (os.cpu_count() or 1):
@@ -77,7 +80,10 @@ def configure_thread_pools() -> None:
 
 
 def _tightest_memory_limit() -> tuple[int, Path | None]:
-    """Return the limit in bytes and the cgroup that sets it, which is None for the host's own total."""
+    """Return this process's lowest memory limit in bytes, and the folder of the cgroup that sets it.
+
+    The folder is None if no cgroup's limit is below the host's total memory.
+    """
     limits: list[tuple[int, Path | None]] = [(psutil.virtual_memory().total, None)]
     for folder in reversed(list(_cgroup_folders("memory"))):  # Of equal limits, the outermost is shared.
         numbers = _numbers(folder, "memory.max", "memory.high", "memory.limit_in_bytes")

@@ -14,7 +14,7 @@ ESTABLISHED = "01"
 def is_own_user_or_root(client: Address, server: Address) -> bool:
     """Return whether this process's user, or root, owns the client's end of a loopback connection.
 
-    Only Linux says who owns a socket. On a system that lists none, every local user counts.
+    The owner comes from Linux's /proc/net/tcp tables. If those are missing or empty, the result is True.
     """
     # A row has a number, the local and remote addresses, the state, three counters, and the owner.
     rows = [

@@ -1,4 +1,7 @@
-"""Reads and writes the private folder that keeps generated secrets and promoted revisions across restarts."""
+"""Reads and writes the state folder, which holds a user's private files that must survive restarts.
+
+These are the generated secrets, and the record of which model revision a rollout made the stable one.
+"""
 
 import contextlib
 import os
@@ -12,7 +15,10 @@ from daybreak_core.host.private_files import make_private_folder
 
 
 def state_folder() -> Path:
-    """Return the state folder's path. It is separate from --cache-dir, which users share, copy and delete."""
+    """Return the folder for files that survive restarts, by default ~/.local/state/daybreak.
+
+    It is separate from --cache-dir, which users share, copy and delete.
+    """
     return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")) / "daybreak"
 
 

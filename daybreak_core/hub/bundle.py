@@ -1,7 +1,8 @@
 """Packs a model's config, tokenizer and template files, so that a worker can send them to a gateway.
 
-A bundle maps names to bytes, and the names come from a fixed list of data files. So a bundle cannot choose a
-path, and holds no code apart from a chat template, which runs in Jinja's sandbox.
+The packed form, a bundle, is a dict from file names to contents. Only names from a fixed list of data files
+are accepted. So a bundle cannot choose a path, and holds no code apart from a chat template, which runs in
+Jinja's sandbox.
 """
 
 import hashlib
@@ -30,7 +31,11 @@ Bundle = dict[str, bytes]
 
 
 def read_bundle(settings: Settings, model: Model) -> Bundle:
-    """Return the bundle of a worker's model, including the worker's template and parser options."""
+    """Collect the files that a gateway needs in order to serve this model without its weights.
+
+    The result maps names to contents: the config, tokenizer and template files, plus the worker's
+    --chat-template, --tool-call-parser and --reasoning-parser where set.
+    """
     try:
         bundle = {
             name: (model.folder / name).read_bytes()
@@ -46,7 +51,10 @@ def read_bundle(settings: Settings, model: Model) -> Bundle:
 
 
 def without_options(bundle: Bundle) -> Bundle:
-    """Return only the model's own files, without the worker's template and parser options."""
+    """Return the model files that `read_bundle` collected, without the entries for the worker's flags.
+
+    Those flags are --chat-template, --tool-call-parser and --reasoning-parser.
+    """
     return {name: data for name, data in bundle.items() if name not in OPTIONS}
 
 
@@ -56,7 +64,11 @@ def bundle_digest(bundle: Bundle) -> str:
 
 
 def unpack_bundle(bundle: Bundle, folder: Path, settings: Settings) -> Settings:
-    """Write a bundle into an empty folder, and return `settings` changed to load the model from there."""
+    """Write the config, tokenizer and template files that a worker sent into the empty `folder`.
+
+    Return a copy of `settings` that loads the model from `folder`, with the worker's chat template and
+    parsers.
+    """
     for name, data in bundle.items():
         if name not in SETTINGS_FILES + OPTIONS:
             raise SetupError(f"The file {name!r} is unknown here. Run one release of Daybreak everywhere.")

@@ -1,6 +1,7 @@
-"""Downloads one file from the hub, and fails when the download stops making progress.
+"""Downloads one file from the Hugging Face hub, and fails when the download stops making progress.
 
-The library has no such timeout: hf_xet waits for many minutes, and some HTTP failures are retried for ever.
+huggingface_hub has no such timeout: hf_xet waits for many minutes, and some HTTP failures are retried for
+ever.
 """
 
 import contextlib
@@ -57,7 +58,10 @@ def download_file(model: str, name: str, revision: str | None, stall_seconds: fl
     progress = _Progress()
 
     class ReportingBar(tqdm):
-        """Reports progress to `progress`. The library updates hidden bars too, and Xet has one for bytes."""
+        """Serves as huggingface_hub's progress bar, and forwards each byte count to the stall detector.
+
+        The library updates the bar even when it is hidden, and for Xet downloads too.
+        """
 
         def update(self, n: float | None = 1) -> None:
             progress.record(n or 0)
@@ -88,7 +92,10 @@ def download_file(model: str, name: str, revision: str | None, stall_seconds: fl
 
 
 def _partial_files(model: str) -> dict[Path, int]:
-    """Return the modification time of each unfinished download of the model, by any process."""
+    """Return the model's partly downloaded files in the hub's cache, with their modification times.
+
+    This includes the files that other processes are downloading.
+    """
     times = {}
     with contextlib.suppress(OSError):  # A download may finish during the loop.
         for path in (cache_entry(model) / "blobs").glob("*.incomplete"):

@@ -1,4 +1,7 @@
-"""Checking a model's files against its manifest. A large file is read once for as long as it is untouched."""
+"""Checks a model's files against the SHA-256 hashes in its daybreak-manifest.json.
+
+The hash of a large file is cached until the file changes.
+"""
 
 import contextlib
 import hashlib
@@ -21,7 +24,7 @@ READERS = 4
 
 
 def assets_folder() -> Path:
-    """Return the folder for remembered hashes and for copies of object-store models.
+    """Return the folder that caches file hashes and local copies of models from object stores.
 
     It lies beside the hub's downloads, so that --cache-dir, which holds computed files, may be read-only.
     """
@@ -31,7 +34,10 @@ def assets_folder() -> Path:
 
 
 def check_hashes(folder: Path, names: Iterable[str]) -> None:
-    """Raise a SetupError if any of the named files differs from the folder's manifest, if there is one."""
+    """Raise a SetupError if a named file's SHA-256 is not the one in the folder's daybreak-manifest.json.
+
+    A folder without that manifest is not checked.
+    """
     if not (hashes := listed_hashes(folder)):
         return
 
@@ -56,7 +62,7 @@ def check_hashes(folder: Path, names: Iterable[str]) -> None:
 
 
 def sha256_of(path: Path) -> str:
-    """Return a file's SHA-256 in hex. A large file is hashed once for as long as it is unchanged."""
+    """Return a file's SHA-256 in hex. The hash of a large file is cached until the file changes."""
     status = path.stat()
     if status.st_size < MIN_CACHED_BYTES:
         return _hash_file(path)
@@ -68,9 +74,10 @@ def sha256_of(path: Path) -> str:
 
 @cache
 def _cached_sha256(path: Path, stamp: str) -> str:
-    """Return a file's SHA-256, cached on disk under `stamp` so that a host's processes hash it only once.
+    """Return a file's SHA-256, cached on disk so that the processes of a host hash the file only once.
 
-    If the cache is not writable, each process hashes the file.
+    `stamp` is the cache key, made of the file's path, size, times and inode. If the cache is not writable,
+    each process hashes the file.
     """
     entry = assets_folder() / "hashes-1" / hashlib.sha256(stamp.encode(errors="replace")).hexdigest()[:32]
     with contextlib.ExitStack() as stack:

@@ -35,7 +35,10 @@ def cached_folder(model: str, revision: str | None) -> Path | None:
 
 
 def cached_listing(model: str, commit: str) -> Listing | None:
-    """Return the commit's files without using the network, if a download has recorded them."""
+    """Return the size of each file in a hub commit, by path, from the local cache alone.
+
+    Return None if no earlier download has cached the commit's file list.
+    """
     try:
         return _sizes(huggingface_hub.get_cached_repo_tree(model, revision=commit))
     except errors.CachedRepoTreeNotFoundError:
@@ -43,12 +46,15 @@ def cached_listing(model: str, commit: str) -> Listing | None:
 
 
 def is_known_absent(model: str, name: str, commit: str) -> bool:
-    """Return whether the cache notes that the commit has no such file, as transformers' downloads do."""
+    """Return whether the local hub cache records that the file `name` does not exist in this commit.
+
+    transformers leaves such a record when it asks the hub for an optional file that is missing.
+    """
     return not isinstance(huggingface_hub.try_to_load_from_cache(model, name, revision=commit), str | None)
 
 
 def list_files(model: str, revision: str | None) -> Listing:
-    """Ask the hub for a revision's files."""
+    """Ask the hub for the size of each file in a model's revision, by path."""
     api = huggingface_hub.HfApi()
     with _translate_errors(model, revision):
         # This call has no retries, so a host without a network fails at once.
@@ -57,9 +63,9 @@ def list_files(model: str, revision: str | None) -> Listing:
 
 
 def download_config(model: str, revision: str | None) -> Path:
-    """Download config.json, record its commit's listing in the cache, and return the snapshot's folder.
+    """Download a model's config.json, cache its commit's file list, and return the snapshot's folder.
 
-    A mirror may describe a newer commit than it holds, so the commit that config.json came from is used.
+    The commit is the one that config.json came from, since a mirror may report a newer commit than it holds.
     """
     with _translate_errors(model, revision), _keep_private(model), _no_progress_bars():
         _hide_if_private(model, revision)
@@ -105,9 +111,9 @@ def _download_small(model: str, name: str, revision: str | None) -> Path:
 
 
 def _hide_if_private(model: str, revision: str | None) -> bool:
-    """Return whether the model is private or gated, and if so create its cache entry owner-only.
+    """Return whether a hub model is private or gated. If so, create its cache folder with mode 0700.
 
-    An entry that exists keeps its mode, since other users may depend on it.
+    A folder that exists keeps its mode, since other users may depend on it.
     """
     info = call_for_metadata(partial(huggingface_hub.HfApi().model_info, model, revision=revision))
     # A mirror may not report `private`. Anything that is fetched with a token then counts as private.
@@ -119,9 +125,9 @@ def _hide_if_private(model: str, revision: str | None) -> bool:
 
 @contextlib.contextmanager
 def _keep_private(model: str) -> Iterator[None]:
-    """Make the files that the `with` block adds to an owner-only cache entry owner-only too.
+    """On exit, make newly downloaded files owner-only, if the model's cache folder is owner-only.
 
-    The library creates them according to the umask.
+    huggingface_hub creates files according to the umask, which may let other users read them.
     """
     started = time.time()
     try:
@@ -133,10 +139,10 @@ def _keep_private(model: str) -> Iterator[None]:
 
 
 def _restrict(paths: Iterable[Path], since: float) -> None:
-    """Make those of `paths` that were written after the time `since` owner-only.
+    """Remove other users' access to each of `paths` that was modified after the Unix time `since`.
 
-    Links are followed, since a blob may lie in the cache's shared store. An older blob there was written by
-    someone else, and keeps its mode.
+    Symlinks are followed, since a file's data may lie in the part of the cache that models share. An older
+    file in that part was written by someone else, and keeps its mode.
     """
     for path in paths:
         with contextlib.suppress(OSError):  # The file is another user's, read-only, or gone.

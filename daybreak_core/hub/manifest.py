@@ -1,4 +1,7 @@
-"""The file in a model's folder that gives the SHA-256 of the others. `daybreak quantize` writes it."""
+"""Reads daybreak-manifest.json, which lists the SHA-256 of each other file in a model's folder.
+
+`daybreak quantize` writes that manifest.
+"""
 
 import json
 from pathlib import Path

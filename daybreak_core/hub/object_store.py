@@ -137,10 +137,11 @@ class StoredModel:
         partial.replace(blob)
 
     def _chunks(self, name: str, start: int) -> Iterator[bytes]:
-        """Yield an object's bytes from `start` on, in order, so that a file's length says where to resume.
+        """Download an object from byte offset `start` to its end, and yield the bytes in order.
 
-        Several chunks are read at once, because one connection is slow. The chunk size follows the link's
-        speed, so that only a stall reaches the timeout.
+        The order lets an interrupted download resume at the partial file's length. Several chunks are read at
+        once, because one connection is slow. The chunk size adapts to the network's speed, so that only a
+        stall reaches the timeout.
         """
         size, chunk_bytes = self.objects[name].size, MIN_CHUNK_BYTES
         window: deque[tuple[float, Future[bytes]]] = deque()
@@ -159,7 +160,7 @@ class StoredModel:
             yield chunk
 
     def _list(self) -> dict[str, StoredObject]:
-        """List the objects beside config.json and those in the templates' folder, by relative path."""
+        """List the objects in the model's top folder and chat templates folder, by relative path."""
 
         def entries_in(url: str) -> dict[str, dict[str, Any]]:
             entries = call_for_metadata(lambda: self._store.ls(url, detail=True))

@@ -43,7 +43,10 @@ def wait_for_call(future: Future[T], timeout: float) -> T:
 
 
 def call_for_metadata(function: Callable[[], T]) -> T:
-    """Run a call that has a small response, and return its result or raise TimeoutError."""
+    """Run a small network request, such as a file listing, with a timeout, and return its result.
+
+    Raises TimeoutError after `METADATA_TIMEOUT_SECONDS`.
+    """
     return wait_for_call(start_call(function), METADATA_TIMEOUT_SECONDS)
 
 
@@ -60,5 +63,8 @@ def without_credentials(text: str) -> str:
 
 
 def reason_of(error: Exception) -> str:
-    """Return the first line of an error's message without credentials, or the error's type if it has none."""
+    """Return the first line of an error's message, with credentials removed.
+
+    If the message is empty, return the name of the error's type.
+    """
     return without_credentials(str(error)).strip().partition("\n")[0] or type(error).__name__

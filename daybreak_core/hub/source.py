@@ -98,7 +98,10 @@ def fetch_weights(model: str, revision: str | None = None) -> list[Path]:
 
 
 def has_no_weights(model: str) -> bool:
-    """Return whether `model` is a folder with no weights in any format. `inspect` and `plan` take those."""
+    """Return whether `model` is a local folder that has no weight files in any format.
+
+    `daybreak inspect` and `daybreak plan` accept such a folder.
+    """
     folder = None if "://" in model else _local_folder(model)
     return folder is not None and not any(name.endswith(WEIGHT_SUFFIXES) for name in _names_in(folder))
 
@@ -172,7 +175,10 @@ def _missing_metadata_files(folder: Path, names: Collection[str]) -> list[str]:
 
 
 def _missing_settings(snapshot: Path, listing: Collection[str]) -> list[str]:
-    """Return the listed files that the snapshot lacks and that would change the model's output."""
+    """Return the config, tokenizer and template files that a cached hub snapshot needs but lacks.
+
+    `listing` names all the files in the snapshot's commit. Only files that affect the model's output count.
+    """
     tokenizer_config = snapshot / "tokenizer_config.json"
     read = set(SETTINGS_FILES)
     if tokenizer_config.exists() and "added_tokens_decoder" in read_json(tokenizer_config):
@@ -278,9 +284,10 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def missing_weights(model: str, revision: str | None = None) -> tuple[Path, dict[str, int]]:
-    """Return the model's folder, and the sizes of the weight files that are still to be downloaded.
+    """Return the model's folder, and the size by name of each weight file that is yet to be downloaded.
 
-    A model whose files do not agree with its index is refused.
+    Raises SetupError if the safetensors index names a file that the model lacks, or if the model holds both a
+    sharded and a single-file checkpoint.
     """
     folder = locate(model, revision)
     wanted = [path.name for path in weight_files(folder)]

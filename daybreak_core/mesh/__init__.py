@@ -1,4 +1,7 @@
-"""Connects the services that share one Redis: discovery, authenticated gRPC, and draining.
+"""Provides service discovery, authenticated gRPC and graceful shutdown for Daybreak's services.
+
+The mesh is the set of services (gateways, workers, KV store nodes) that find each other through one Redis. It
+is not a device mesh. A member is one service in the mesh.
 
 Start at `node`, whose `join` gives a service its `Node`. A node combines:
 

@@ -38,7 +38,7 @@ def is_loopback(host: str) -> bool:
 
 
 def is_public(host: str) -> bool:
-    """Return whether `host` is, or resolves to, an address on the internet. An unknown name is not."""
+    """Return whether `host` is, or resolves to, a public IP address. Return False if it does not resolve."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
@@ -47,7 +47,10 @@ def is_public(host: str) -> bool:
 
 
 def check_port(host: str, port: int, flag: str) -> int:
-    """Return the port if it can be bound, or a free one for 0. Raises a SetupError that names `flag`."""
+    """Check that `port` can be bound on `host`, and return it. If `port` is 0, return a free port.
+
+    Raises a SetupError that tells the user to change the command-line option `flag`.
+    """
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         with socket.create_server(address, family=family) as probe:
@@ -65,7 +68,10 @@ def check_port(host: str, port: int, flag: str) -> int:
 
 
 def spare_port(host: str, flag: str) -> int:
-    """Return a free port that is likely to stay free, for a service that binds it later and on restarts."""
+    """Return a free port below the ephemeral range, so that it stays free for a service to bind later.
+
+    `flag` is the command-line option to name in errors.
+    """
     for port in random.SystemRandom().sample(SPARE_PORTS, 20):
         with contextlib.suppress(SetupError):
             return check_port(host, port, flag)
@@ -73,9 +79,10 @@ def spare_port(host: str, flag: str) -> int:
 
 
 def listen_address(settings: Settings) -> tuple[str, int]:
-    """Return the host and port of --listen.
+    """Return the host and port of --listen, where this service accepts gRPC calls from other services.
 
-    Raises SetupError if other hosts could reach them with no mesh token, or if they contradict --advertise.
+    Raises SetupError if the address is not loopback and neither --mesh-token nor --insecure is given, or if
+    peers could not reach the service at --advertise.
     """
     host, port = split_address(settings.listen, "--listen")
     if not is_loopback(host) and not (settings.mesh_token or settings.insecure):

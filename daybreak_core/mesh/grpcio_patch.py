@@ -23,7 +23,7 @@ KNOWN_RELEASES = ("1.86",)
 
 
 def check_grpcio_version() -> None:
-    """Raise SetupError unless the patch is known to work with the installed grpcio."""
+    """Raise SetupError unless Daybreak's memory leak patch is known to work with the installed grpcio."""
     if ".".join(grpc.__version__.split(".")[:2]) not in KNOWN_RELEASES:
         pins = " ".join(
             f"'grpcio{extra}=={KNOWN_RELEASES[-1]}.*'" for extra in ("", "-health-checking", "-reflection")
@@ -35,7 +35,10 @@ def check_grpcio_version() -> None:
 
 
 def free_abandoned_batches() -> None:
-    """Apply the patch to the whole process. Raises SetupError if the grpcio release is not a known one."""
+    """Patch grpcio, for the whole process, so that cancelled or failed calls do not leak their messages.
+
+    Raises SetupError if the patch has not been checked against the installed grpcio release.
+    """
     check_grpcio_version()
     from grpc._cython import cygrpc  # type: ignore[attr-defined]  # Another release may lack it.
 
@@ -44,7 +47,7 @@ def free_abandoned_batches() -> None:
 
 
 async def _execute_and_free(execute_batch: Callable[..., Coroutine[Any, Any, None]], *arguments: Any) -> None:
-    """Run grpcio's `execute_batch`, and let it reach its clean-up however the batch ends."""
+    """Run grpcio's `execute_batch`, and free the batch of gRPC operations even on failure or cancellation."""
     batch = execute_batch(*arguments)
     ended: asyncio.Future[None] = batch.send(None)
 

@@ -1,7 +1,8 @@
-"""Passes the Redis URL and mesh token of a running mesh to `daybreak serve --join` on the same host.
+"""Gives `daybreak serve --join` the secrets it needs to add workers to a running server on this host.
 
-The secrets never cross the API, which may have no key. The gateway writes them to a file that only its
-own user can read, and gives out the file's path.
+The secrets are the Redis URL and the mesh token, with which services authenticate to each other. They never
+cross the HTTP API, which may have no key. The gateway writes them to a file that only its own user can read,
+and gives out the file's path.
 """
 
 import asyncio
@@ -20,7 +21,10 @@ LIFETIME_SECONDS = 10
 
 
 class JoinFileWriter:
-    """Writes the mesh's secrets to a short-lived private file, on the gateway's side of --join."""
+    """Writes the Redis URL and the inter-service token to a short-lived private file.
+
+    The gateway does this for `daybreak serve --join`, which reads the file in order to add workers.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._text = json.dumps({"version": VERSION} | {name: getattr(settings, name) for name in FIELDS})
@@ -28,7 +32,10 @@ class JoinFileWriter:
         self._timer: asyncio.TimerHandle | None = None
 
     def write(self) -> str:
-        """Return the path of the join file, which is deleted `LIFETIME_SECONDS` after the last call."""
+        """Write the secrets to a private temporary file, unless it exists, and return the file's path.
+
+        The file is deleted `LIFETIME_SECONDS` after the last call.
+        """
         if self._timer:
             self._timer.cancel()
         if not self._file or self._file.closed:
@@ -40,7 +47,10 @@ class JoinFileWriter:
 
 
 def read_join_file(path: str, settings: Settings) -> Settings:
-    """Return `settings` with the values from the join file at `path`, which this user must own."""
+    """Return `settings` with the Redis URL, inter-service token and deployment name of a running server.
+
+    They are read from the file at `path`, which that server's gateway wrote and this user must own.
+    """
     try:
         with open(path) as file:
             values = json.load(file) if os.fstat(file.fileno()).st_uid == os.getuid() else {}

@@ -78,7 +78,7 @@ class Member:
     state_checkpoint_bytes: int = 0
     # For a decode worker, the digest of the tokenizer and chat template that it can send to a gateway.
     bundle: str = ""
-    # For a store node, the name that is hashed to decide which keys it owns, and the copies of each block.
+    # For a store node: the id that is hashed to assign KV blocks to it, and the number of replicas per block.
     placement: str = ""
     replicas: int = 0
 
@@ -92,9 +92,9 @@ class Member:
 
 
 class Membership:
-    """Publishes this service's record, `me`, and tracks the mesh's live members, including this one.
+    """Registers this service in Redis, and tracks which services (members) are alive, including this one.
 
-    While Redis is unreachable, the last known members are kept.
+    The attribute `me` is this service's own record. While Redis is unreachable, the last known list is kept.
     """
 
     def __init__(self, redis: Redis, settings: Settings, me: Member) -> None:
@@ -125,13 +125,17 @@ class Membership:
         return list(self._members.values())
 
     def ready(self, role: Role) -> list[Member]:
-        """Return the members of `role` that are ready and that this service may call."""
+        """Return the live services of `role` that are in the state "ready" and that this service may call."""
         return [
             m for m in self._members.values() if m.role == role and m.state == "ready" and self.reaches(m)
         ]
 
     def reaches(self, member: Member) -> bool:
-        """Return whether this service may call `member`, given their zones and the TLS settings."""
+        """Return whether this service is allowed to call the service `member`.
+
+        It is not if `member` is in another network zone (--zone) that is an edge zone, or that would have to
+        be called without the required TLS.
+        """
         return reaches(self.me.zone, member.zone) and not self.lacks_tls_to(member)
 
     def lacks_tls_to(self, member: Member) -> bool:
@@ -141,29 +145,36 @@ class Membership:
         return not is_loopback(member.site[1].strip("[]"))
 
     def find(self, name: str) -> Member | None:
-        """Return the live member whose id is `name`, if there is one."""
+        """Return the record of the live service whose id is `name`, or None."""
         return self._members.get(name)
 
     async def changed(self) -> None:
-        """Wait until a member joins, leaves or changes, a traffic split changes, or Redis goes down."""
+        """Wait until the list of live services changes, or Redis goes down.
+
+        A change to a service's record counts, and so does a change to a model's traffic split between
+        revisions.
+        """
         await self._changed.wait()
 
     async def announce(self, me: Member) -> None:
-        """Replace this service's record, try to publish it at once, and refresh the member list."""
+        """Set this service's discovery record to `me`, and try to write it to Redis at once.
+
+        The same round trip refreshes the list of live services.
+        """
         self.me = me
         await self._refresh()
 
     def announce_soon(self, me: Member) -> None:
-        """Replace this service's record and have the heartbeat task publish it, without waiting for Redis."""
+        """Set this service's discovery record to `me`, and have it written to Redis in the background."""
         self.me = me
         self._refresh_needed.set()
 
     def describe(self, **facts: Any) -> None:
-        """Set fields of this service's record, which the next heartbeat publishes."""
+        """Set `Member` fields of this service's discovery record. The next heartbeat writes them to Redis."""
         self.me = replace(self.me, **facts)
 
     def propose(self, split: TrafficSplit) -> None:
-        """Adopt a traffic split at once, and publish it to the other members.
+        """Apply a new division of a model's traffic between revisions, and publish it to the other services.
 
         A concurrent change from another gateway may still supersede it.
         """
@@ -179,7 +190,10 @@ class Membership:
             self._wake_waiters()
 
     async def run(self) -> None:
-        """Send heartbeats, which renew this service's record and refresh the member list, until cancelled."""
+        """Keep this service registered in Redis, and keep the list of live services up to date.
+
+        Sends a heartbeat each second, and whenever a service announces a change. Runs until cancelled.
+        """
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._listen())
             while not is_cancelling():
@@ -191,7 +205,7 @@ class Membership:
             raise asyncio.CancelledError
 
     async def leave(self) -> None:
-        """Remove this service's record from Redis, and notify the other members."""
+        """Remove this service's record from Redis, and notify the other services."""
         if self.redis_away:
             return
         with contextlib.suppress(RedisError):  # The record then expires.
@@ -202,7 +216,10 @@ class Membership:
                 await pipeline.execute()
 
     async def _listen(self) -> None:
-        """Trigger a refresh whenever a member publishes a change. The next heartbeat finds any missed one."""
+        """Refresh the list of live services whenever a service announces a change over Redis pub/sub.
+
+        If a message is lost, the next periodic heartbeat finds the change.
+        """
         while not is_cancelling():
             with contextlib.suppress(RedisError):
                 async with self._redis.pubsub() as subscription:
@@ -214,7 +231,7 @@ class Membership:
                 await asyncio.sleep(HEARTBEAT_SECONDS)
 
     async def _refresh(self) -> None:
-        """Send one heartbeat, and update the members and the traffic splits from its reply."""
+        """Send one heartbeat to Redis, and update the live services and traffic splits from the reply."""
         async with self._refresh_lock:
             try:
                 was_listed, records, now = await self._send_heartbeat()
@@ -240,7 +257,11 @@ class Membership:
             self._update(found if time.monotonic() >= self._trust_absence_from else self._members | found)
 
     async def _send_heartbeat(self) -> tuple[bool, list[bytes], float]:
-        """Renew this member's record. Return whether Redis still had it, all records, and Redis's time."""
+        """Write this service's record to Redis with a new expiry time.
+
+        Return whether Redis still had the previous record, the signed records of all live services, and
+        Redis's clock in seconds.
+        """
         if self._clock_offset is None or self.redis_away:
             seconds, microseconds = await self._redis.time()
             self._clock_offset = seconds + microseconds / 1e6 - time.monotonic()
@@ -277,16 +298,22 @@ class Membership:
         return hmac.new(self._token, body, "sha256").hexdigest().encode()
 
     def signed(self, body: bytes) -> bytes:
-        """Return `body` with a signature by the mesh token, so that writing to Redis cannot forge it."""
+        """Return `body` prefixed with its HMAC, keyed by the secret that the services share (--mesh-token).
+
+        Someone who can write to Redis but lacks the secret therefore cannot forge a record.
+        """
         return self._signature(body) + b" " + body
 
     def verified_body(self, record: bytes) -> bytes | None:
-        """Return the body of a record that `signed` made, or None if the signature is wrong."""
+        """Check the HMAC that `signed` put before a record. Return the rest, or None if the HMAC is wrong."""
         signature, _, body = record.partition(b" ")
         return body if hmac.compare_digest(signature, self._signature(body)) else None
 
     def _read_records(self, records: list[bytes], now: float) -> dict[str, Member]:
-        """Return the genuine members by id, and log why any other record is ignored."""
+        """Parse and verify the services' records from Redis, and return the valid ones by service id.
+
+        The reason for ignoring a record is logged once. `now` is Redis's clock in seconds.
+        """
         members, reasons = {}, set()
         for record in records:
             member = self._read_record(record, now)
@@ -302,7 +329,10 @@ class Membership:
         return members
 
     def _read_record(self, record: bytes, now: float) -> Member | str:
-        """Return the member that a record describes, or a text that says why the record is ignored."""
+        """Parse and verify one service's record from Redis. Return it, or the reason for ignoring it.
+
+        A valid record's traffic splits are adopted if they are newer. `now` is Redis's clock in seconds.
+        """
         try:
             facts = json.loads(record.partition(b" ")[2])
             name = f"{facts['id']!r} at {facts['address']!r}"

@@ -1,4 +1,4 @@
-"""Makes a service a member of the mesh: registers it, serves its admin RPCs, and drains it.
+"""Implements every service's life cycle: it registers in Redis, serves admin RPCs, and drains to stop.
 
 Every service follows this pattern:
 
@@ -67,9 +67,10 @@ T = TypeVar("T")
 
 
 class Node(AdminServicer):
-    """Holds one service's connections to the mesh: its gRPC server, channels to peers, Redis and member list.
+    """Holds what one service needs in order to talk to the other services.
 
-    It also implements the Admin gRPC service, through which peers ask for its status or drain it.
+    That is its gRPC server, its channels to peers, its Redis client and the list of live services. The class
+    also implements the Admin gRPC service, through which peers ask for this service's status or drain it.
     """
 
     def __init__(
@@ -113,10 +114,11 @@ class Node(AdminServicer):
         state_checkpoint_bytes: int = 0,
         counters: Callable[[], StatusResponse] = StatusResponse,
     ) -> None:
-        """Start the gRPC server, and publish this service as "ready" with the given `Member` fields.
+        """Start the gRPC server, and announce in Redis that this service is "ready".
 
-        Add the service's own servicers to `server` first. `counters` is called on the event loop for each
-        status report, and returns the fields that the service fills in itself.
+        Add the service's own servicers to `self.server` first. `counters` is called on the event loop for
+        each status report, and returns the service's own statistics. The other arguments go into the
+        service's discovery record, and are described at `Member`.
         """
         self._counters = counters
         add_AdminServicer_to_server(self, self.server)
@@ -156,9 +158,10 @@ class Node(AdminServicer):
         self._is_registered = True
 
     def accepts_traffic(self) -> bool:
-        """Return whether a load balancer should send requests here.
+        """Return whether a load balancer should send requests to this service.
 
-        A gateway whose workers restart stays in its load balancer, so that clients wait and are not refused.
+        A gateway still returns True while it holds requests for restarting workers, so that clients wait and
+        are not refused.
         """
         if not self._is_registered or self.draining:
             return False
@@ -169,7 +172,9 @@ class Node(AdminServicer):
         return self._drain_signal.drain_requested.is_set()
 
     async def run(self, drain_step: Callable[[], bool] = lambda: True) -> None:
-        """Wait until the service has drained. An exception that ends the heartbeat task is raised here.
+        """Block until this service has been told to drain and has finished draining.
+
+        If the task that sends heartbeats to Redis fails, its exception is raised here.
 
         During a drain, `drain_step` is called repeatedly to move work to other services. It returns True once
         no work is left.
@@ -197,7 +202,10 @@ class Node(AdminServicer):
             raise
 
     async def _drained(self, drain_step: Callable[[], bool]) -> None:
-        """Wait for a request to drain, and then until the work is gone or --drain-timeout has passed."""
+        """Wait until this service is told to drain, and then call `drain_step` until it returns True.
+
+        True means that no work is left. The wait for that ends after --drain-timeout.
+        """
         await self._drain_signal.drain_requested.wait()
         logger.info("%s is draining.", self.id)
         self.members.announce_soon(replace(self.members.me, state="draining"))
@@ -212,7 +220,10 @@ class Node(AdminServicer):
     async def Drain(
         self, request: DrainRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> DrainResponse:
-        """Start draining, unless the request is meant for an earlier service at this address."""
+        """Start draining this service, if `request.id` is its id.
+
+        Otherwise answer NOT_FOUND, since the caller means a service that had this address earlier.
+        """
         if request.id != self.id:
             await abort(context, grpc.StatusCode.NOT_FOUND, f"{self.id} is now at its address")
         self._drain_signal.drain_requested.set()
@@ -221,7 +232,7 @@ class Node(AdminServicer):
     async def MeasureLink(
         self, request: MeasureLinkRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> MeasureLinkResponse:
-        """Measure the latency and bandwidth of downloads from another member to this service."""
+        """Measure the latency and bandwidth at which this service downloads from the service `request.id`."""
         member = self.members.find(request.id)
         if member is None or not self.members.reaches(member):
             await abort(context, grpc.StatusCode.NOT_FOUND, "no such member is in reach")
@@ -252,7 +263,8 @@ class Node(AdminServicer):
     async def series(self) -> list[Metric]:
         """Return this service's Prometheus metrics.
 
-        A gateway that the launcher started adds those of its host's other services, which have no port.
+        A gateway that `daybreak serve` started without --role also returns the metrics of the other services
+        on its host, since they have no metrics port.
         """
         families, me = list(series_of(self.status(), self.metrics())), self.members.me
         if self._is_launched and me.role == "gateway":
@@ -262,12 +274,19 @@ class Node(AdminServicer):
         return families
 
     async def mesh_status(self) -> list[dict[str, Any]]:
-        """Return every member's entry for `daybreak status --json`, by role, from gateway to store."""
+        """Ask every live service for its status, and return the entries of `daybreak status --json`.
+
+        They are sorted by role: gateway, vision, prefill, decode, kvstore.
+        """
         members = sorted(self.members.all(), key=lambda member: get_args(Role).index(member.role))
         return [_as_json(status) for status in await asyncio.gather(*map(self.status_of, members))]
 
     async def status_of(self, member: Member) -> StatusResponse:
-        """Ask a member for its status. If it cannot be asked, return what its record in Redis says."""
+        """Ask the service `member` for its status over gRPC.
+
+        If that service is starting or cannot be reached, return only the fields that it has published in
+        Redis.
+        """
         status = _published_status(member)
         if member.state != "starting" and self.members.reaches(member):
             try:
@@ -296,9 +315,10 @@ class Node(AdminServicer):
 async def join(
     settings: Settings, role: Role, drain_signal: DrainSignal | None = None
 ) -> AsyncIterator[Node]:
-    """Join the mesh in the state "starting", yield the service's `Node`, and leave the mesh on exit.
+    """Register this service in Redis as "starting", yield its `Node`, and deregister it on exit.
 
     Enter this before any slow loading, because it raises SetupError for bad addresses or an unusable Redis.
+    `drain_signal` lets the process's signal handlers tell the service to drain.
     """
     if settings.redis is None:
         raise SetupError("--role needs --redis, the server through which the services find each other.")
@@ -347,7 +367,7 @@ def _advertised(settings: Settings, host: str, port: int) -> str:
 
 
 def _published_status(member: Member) -> StatusResponse:
-    """Return the part of a member's status that its record in Redis holds."""
+    """Build a partial status, with no counters, from the record that a service has published in Redis."""
     return StatusResponse(
         id=member.id,
         role=member.role,

@@ -1,4 +1,4 @@
-"""Connects to Redis, checks that it supports all that the mesh needs, and explains any failure."""
+"""Connects to Redis, checks that it accepts every command that Daybreak uses, and explains failures."""
 
 import contextlib
 import re
@@ -34,7 +34,7 @@ _PROBE_SCRIPT = "redis.call('TIME') return redis.call('UNLINK', KEYS[1], KEYS[2]
 
 
 class _MasterPool(SentinelConnectionPool, BlockingConnectionPool):  # type: ignore[misc]
-    """Follows the master that Sentinel names, and waits for a free connection as the usual pool does."""
+    """Pools connections to the Redis master that Sentinel currently names, and blocks when none is free."""
 
     async def get_master_address(self) -> Any:
         try:
@@ -49,7 +49,7 @@ class _MasterPool(SentinelConnectionPool, BlockingConnectionPool):  # type: igno
 
 
 def key_prefix(deployment: str) -> str:
-    """Return the prefix of all of a deployment's Redis keys. Its number is the stored formats' version."""
+    """Return the prefix of all of a deployment's Redis keys. The 1 in it is the data format's version."""
     return f"daybreak:1:{deployment}:"
 
 
@@ -77,9 +77,9 @@ def is_remote_plaintext(url: str) -> bool:
 
 
 async def connect(url: str, deployment: str = "default") -> Redis:
-    """Return a client for a Redis that has accepted every command that the mesh needs.
+    """Connect to Redis, check that it accepts every command that Daybreak uses, and return the client.
 
-    Later commands fail within seconds, with RedisError, while Redis is away.
+    Raises SetupError if the check fails. If Redis goes down later, commands raise RedisError within seconds.
     """
     options: dict[str, Any] = {
         "max_connections": 64,
@@ -120,7 +120,7 @@ async def connect(url: str, deployment: str = "default") -> Redis:
 
 
 async def _try_commands(client: Redis, key: str) -> None:
-    """Run every command that the mesh needs once, on the scratch key `key`.
+    """Run each Redis command that Daybreak uses on the scratch key `key`, to raise if one is refused.
 
     PING is not enough, since a replica, a Cluster node and a restricted user all answer it.
     """
@@ -145,7 +145,7 @@ async def server_version(client: Redis) -> str | None:
 
 
 def is_too_old(version: str) -> bool:
-    """Return whether a Redis version is below the minimum. Text that is not a version passes."""
+    """Return whether a Redis version is below `MIN_REDIS_VERSION`. Return False if it cannot be parsed."""
     numbers = re.match(r"(\d+)\.(\d+)", version)
     return numbers is not None and (int(numbers[1]), int(numbers[2])) < MIN_REDIS_VERSION
 
@@ -195,7 +195,7 @@ def _explain(shown: str, error: Exception) -> str:
 
 
 def _explain_response_error(error: ResponseError) -> str:
-    """Return the cause and the remedy of an error reply, as the end of a sentence about the server.
+    """Explain an error reply from Redis and its remedy, in words that follow "Redis at URL ...".
 
     The error's text is searched as well as its type, since Redis 6 wraps a script's errors in a generic one.
     """

@@ -1,4 +1,4 @@
-"""Creates the gRPC servers and channels between services, which authenticate with the mesh token."""
+"""Creates the gRPC servers and channels between services. A shared secret authenticates each call."""
 
 import hashlib
 import hmac
@@ -54,9 +54,10 @@ Metadata = tuple[tuple[str, str | bytes], ...]
 
 
 def credentials(settings: Settings) -> Metadata:
-    """Return the metadata of every internal call: the mesh token, the protocol version and the deployment.
+    """Return the gRPC metadata that authenticates this service's calls to other services.
 
-    The token is sent as its SHA-256, which has a fixed length and is legal metadata whatever the token is.
+    It holds the shared secret (--mesh-token), the protocol version and the deployment's name. The secret is
+    sent as its SHA-256, which has a fixed length and is legal metadata whatever the secret is.
     """
     return (
         ("daybreak-token-bin", hashlib.sha256((settings.mesh_token or "").encode()).digest()),
@@ -76,7 +77,10 @@ def bind(server: grpc.aio.Server, host: str, port: int, flag: str, tls: grpc.Ser
 
 
 def internal_server(settings: Settings, host: str, port: int) -> tuple[grpc.aio.Server, int]:
-    """Return an unstarted gRPC server that accepts only calls from this mesh, and the port it has bound."""
+    """Create the gRPC server for calls from other services, and return it with its bound port.
+
+    The server is not started. It rejects callers whose --mesh-token, protocol version or deployment differs.
+    """
     server = grpc.aio.server(interceptors=[_AuthInterceptor(credentials(settings))], options=SERVER_OPTIONS)
     tls = mesh_credentials(settings)
     return server, bind(server, host, port, "--listen", tls[0] if tls else None)
@@ -85,10 +89,10 @@ def internal_server(settings: Settings, host: str, port: int) -> tuple[grpc.aio.
 async def abort(
     context: grpc.aio.ServicerContext[Any, Any], code: grpc.StatusCode, details: str, trailers: Metadata = ()
 ) -> NoReturn:
-    """End a call with an error, as `context.abort` does, and free its request when the call is over.
+    """End a gRPC call with an error, as `context.abort` does, but without leaving a reference cycle.
 
-    The context keeps the exception that `context.abort` raises, and that exception's frames keep the context
-    and the request. Without this, the cycle would hold megabytes until a collection.
+    The context keeps the exception that `context.abort` raises, and that exception's traceback keeps the
+    context and the request. The cycle would hold megabytes until the next garbage collection.
     """
     try:
         await context.abort(code, details, trailers)
@@ -102,7 +106,10 @@ def _drop_frames(error: BaseException, _: object) -> None:
 
 
 class _AuthInterceptor(grpc.aio.ServerInterceptor):
-    """Checks the mesh credentials on every method but the health check, so no new method is left open."""
+    """Rejects gRPC calls whose shared secret, protocol version or deployment differs from this service's.
+
+    It covers every method except the health check, so a new method is protected by default.
+    """
 
     def __init__(self, expected: Metadata) -> None:
         self._expected = dict(expected)
@@ -141,7 +148,7 @@ class _AuthInterceptor(grpc.aio.ServerInterceptor):
 
 
 class _SignedChannel:
-    """Wraps a gRPC channel, and adds the mesh credentials and the trace context to each call's metadata.
+    """Wraps a gRPC channel, and adds this service's credentials and the trace context to each call.
 
     A client interceptor would do the same, but costs time for each message.
     """

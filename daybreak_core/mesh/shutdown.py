@@ -8,9 +8,10 @@ from typing import Any
 
 @dataclass
 class DrainSignal:
-    """Carries the request to drain from a process's signal handlers, or an admin's call, to its service.
+    """Tells a service to drain, that is, to finish or hand over its work and then exit.
 
-    A service that is still starting cannot drain, so the process cancels it instead.
+    The process's signal handlers or the Drain RPC set `drain_requested`. A service that is still starting
+    cannot drain, so the process cancels the service instead.
     """
 
     # Called each time that a node of this process has loaded and starts to serve.

@@ -86,7 +86,7 @@ def _context(side: "ssl._SSLMethod", chain: Path | None, key: Path | None) -> ss
 
 
 def _try_handshake(settings: Settings) -> None:
-    """Run a mutual TLS handshake in memory, with this service's mesh certificate at both ends."""
+    """Check that peers would accept --mesh-certfile, by using it at both ends of an in-memory handshake."""
     server, client = (
         _context(side, settings.mesh_certfile, settings.mesh_keyfile)
         for side in (ssl.PROTOCOL_TLS_SERVER, ssl.PROTOCOL_TLS_CLIENT)

@@ -1,8 +1,8 @@
-"""Records how each model's traffic is divided between its revisions, and shares that through the mesh.
+"""Records how each model's traffic is divided between its revisions, and shares that among services.
 
 A traffic split has no Redis key of its own. Each gateway, and each worker of the model, repeats the newest
 split that it has seen in its signed membership record. So a split survives as long as any of those services
-does, whatever happens to Redis, and nobody without the mesh token can write one.
+does, whatever happens to Redis, and nobody without --mesh-token can write one.
 """
 
 import time
@@ -20,7 +20,10 @@ Outcome = Literal["", "promoted", "rolled_back", "abandoned"]
 
 @dataclass(frozen=True)
 class TrafficSplit:
-    """Describes how one model's traffic is divided between its stable revision and at most one other."""
+    """Describes how one model's traffic is divided between two of its deployed versions (revisions).
+
+    One is the stable revision. The other, if any, is a canary or the previous stable revision.
+    """
 
     model: str
     stable: str
@@ -53,7 +56,7 @@ class TrafficSplit:
 
 
 class TrafficSplits:
-    """Holds the newest traffic split that this service has seen for each model."""
+    """Holds, for each model, the newest known division of its traffic between revisions."""
 
     def __init__(self) -> None:
         self.by_model: dict[str, TrafficSplit] = {}
@@ -66,11 +69,14 @@ class TrafficSplits:
             self.changes += 1
 
     def merge(self, records: Iterable[Mapping[str, Any]]) -> None:
-        """Adopt any newer splits among those in another member's record."""
+        """Adopt each traffic split in `records` that is newer than the one known for its model.
+
+        `records` is what another service's `records` method produced and published in Redis.
+        """
         for record in records:
             if record["version"] == VERSION:
                 self.adopt(TrafficSplit(**{name: record[name] for name in TrafficSplit.__dataclass_fields__}))
 
     def records(self, model: str | None) -> list[dict[str, Any]]:
-        """Return the split of `model`, or all splits for None, as dicts for a membership record."""
+        """Serialize the traffic split of `model`, or of all models if None, for publishing in Redis."""
         return [{"version": VERSION, **asdict(s)} for s in self.by_model.values() if model in (None, s.model)]

@@ -1,6 +1,7 @@
-"""Decides which zones may call each other, and checks that links between zones use TLS.
+"""Decides which network zones may call each other, and checks that links between zones use TLS.
 
-An edge zone, named `edge` or `edge-NAME`, calls other zones but is never called by them.
+A zone is a group of hosts with the same --zone, such as a data center. Services in an edge zone, named `edge`
+or `edge-NAME`, may call other zones but are never called from them.
 """
 
 from daybreak_core.errors import SetupError
@@ -25,15 +26,19 @@ def reaches(caller_zone: str, zone: str) -> bool:
 
 
 def may_leave_zone(settings: Settings) -> bool:
-    """Return whether this service may send prompts and its mesh token to hosts in other zones."""
+    """Return whether this service may call hosts in other network zones: it has mutual TLS or --insecure.
+
+    Such calls carry prompts and the services' shared secret.
+    """
     return bool(settings.mesh_ca) or settings.insecure
 
 
 def check_zone_links(settings: Settings) -> None:
-    """Raise SetupError if the link to a distant Redis, or from an edge to other zones, would lack TLS.
+    """Raise SetupError if this service would send secrets or prompts to a distant network without TLS.
 
-    Redis has no zone, and a private address may be in a peered network far away. So for a service in a named
-    zone, any Redis on another host is distant. For other services, only one at a public address is.
+    Three cases are refused, unless --insecure is given: a plaintext Redis at a public address, an edge --zone
+    without mutual TLS, and any --zone with a plaintext Redis on another host. The last is refused because
+    Redis has no zone, and even a private address may be in a peered network far away.
     """
     if settings.insecure:
         return

@@ -135,7 +135,7 @@ class EngineSettings:
 
 @dataclass(frozen=True)
 class KvStoreSettings:
-    """Configures KV transfer, and the tiers behind a worker's KV pool: host memory, disk and store nodes."""
+    """Configures KV transfer, and KV cache offloading to host memory, disk and shared KV store services."""
 
     kv_offloading_size: Gibibytes | None = flag(
         None, "[Host memory](kv-cache.md#tiers) behind each worker's KV pool.", ENGINES, metavar="GIB")
@@ -260,7 +260,7 @@ class MeshSettings:
 
     @property
     def prefill_workers(self) -> int:
-        """Return how many prefill workers a mesh on one host starts."""
+        """Return how many prefill workers `daybreak serve` starts when it runs every service on one host."""
         return 1 if self.prefill is None else self.prefill
 
 

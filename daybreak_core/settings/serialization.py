@@ -16,10 +16,10 @@ def encode_settings(settings: Settings) -> bytes:
 
 
 def decode_settings(line: bytes) -> Settings:
-    """Rebuild the settings that `encode_settings` wrote.
+    """Rebuild the settings that `encode_settings` wrote, without validating them again.
 
-    Only the plain types are restored. The parent has run the validators, and has filled in values, such as
-    an empty mesh token, that a user may not give.
+    The parent process has validated them, and may since have set values that the validators would refuse,
+    such as an empty `mesh_token`.
     """
     plain_types, values = get_type_hints(Settings), json.loads(line)
     return Settings(**{name: TypeAdapter(plain_types[name]).validate_python(values[name]) for name in values})

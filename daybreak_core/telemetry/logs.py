@@ -1,4 +1,4 @@
-"""Configures logging, as text or JSON, for every process. A record about a request has its trace id."""
+"""Configures logging, as text or JSON, for every process. Log lines about a request carry its trace id."""
 
 import json
 import logging

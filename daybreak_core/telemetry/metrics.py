@@ -1,7 +1,7 @@
-"""Builds Prometheus metric families from a service's status, so that they agree with `daybreak status`.
+"""Converts a service's `StatusResponse` into Prometheus metrics, so both report the same numbers.
 
-A status message is what crosses between processes, which lets a gateway expose other services' metrics. A
-metric that vLLM also has means the same here, apart from its prefix.
+Services send each other that status, so a gateway can also expose other services' metrics. A metric that
+vLLM also has means the same here, apart from its prefix.
 """
 
 import resource
@@ -58,12 +58,15 @@ _COUNTERS = {
 
 
 def duration_histogram() -> Histogram:
-    """Return a histogram of seconds that is in no registry, because it is exposed through `to_durations`."""
+    """Create a Prometheus histogram for durations in seconds.
+
+    It is in no registry, because its owner reports it in a status message, through `to_durations`.
+    """
     return Histogram("durations", "", registry=None, buckets=BUCKETS)
 
 
 def to_durations(histogram: Histogram) -> Durations:
-    """Return a histogram's counts and sum as a field of a status message."""
+    """Convert a Prometheus histogram to a `Durations` proto: the count in each bucket, and the sum."""
     [family] = histogram.collect()
     cumulative = [int(sample.value) for sample in family.samples if sample.name.endswith("_bucket")]
     total = next(sample.value for sample in family.samples if sample.name.endswith("_sum"))
@@ -76,17 +79,20 @@ def peak_memory_bytes() -> int:
 
 
 def with_labels(families: Iterable[Metric], labels: dict[str, str]) -> Iterator[Metric]:
-    """Yield the families, with `labels` added in place to each sample that does not set them itself."""
+    """Add `labels` in place to every sample of these Prometheus metrics, and yield the metrics.
+
+    A label that a sample already has keeps its value.
+    """
     for family in families:
         family.samples = [sample._replace(labels=labels | sample.labels) for sample in family.samples]
         yield family
 
 
 def series_of(status: StatusResponse, own: Iterable[Metric] = ()) -> Iterator[Metric]:
-    """Yield one service's metric families, labelled with its role and id, and a worker's model and revision.
+    """Convert one service's status into Prometheus metrics, and yield those and then the metrics in `own`.
 
-    They are the families for the fields that are set in `status`, followed by `own`, which the service has
-    collected from `prometheus_client` metrics of its own.
+    `own` holds further metrics that the service has collected itself. Every sample is labelled with the
+    service's role and id, and for a worker also with its model and revision.
     """
     labels = {"role": status.role, "member": status.id}
     if status.revision:
@@ -95,19 +101,22 @@ def series_of(status: StatusResponse, own: Iterable[Metric] = ()) -> Iterator[Me
 
 
 def registry_of(families: Iterable[Metric]) -> CollectorRegistry:
-    """Return a registry that holds the families, for one scrape."""
+    """Return a Prometheus registry that serves these already collected metrics, for one scrape."""
     registry = CollectorRegistry(auto_describe=True)
     registry.register(_MergedFamilies(families))
     return registry
 
 
 def exposition(families: Iterable[Metric]) -> bytes:
-    """Return the families in Prometheus's text format."""
+    """Render these metrics in Prometheus's text format."""
     return generate_latest(registry_of(families))
 
 
 class _MergedFamilies(Collector):
-    """Merges the families of several services or revisions, since a scrape may have each name only once."""
+    """Merges Prometheus metrics that have the same name, since a scrape may list each name only once.
+
+    Such metrics come from different services or model revisions.
+    """
 
     def __init__(self, families: Iterable[Metric]) -> None:
         self._by_name: dict[str, Metric] = {}
@@ -178,7 +187,7 @@ def _family(
     label: str,
     values: Mapping[str, float],
 ) -> Metric:
-    """Return a family with one label, and a sample for each of that label's `values`."""
+    """Build a Prometheus counter or gauge with one label. `values` maps label values to sample values."""
     name, help = name_and_help
     family = kind(f"{PREFIX}_{name}", help, labels=[label])
     for label_value, value in values.items():
@@ -187,6 +196,6 @@ def _family(
 
 
 def _buckets_and_sum(durations: Durations) -> tuple[list[tuple[str, float]], float]:
-    """Return a status message's histogram as `HistogramMetricFamily` takes it, with cumulative counts."""
+    """Convert a `Durations` proto to Prometheus's (upper bound, cumulative count) pairs, and the sum."""
     bounds = map(floatToGoString, (*BUCKETS, "inf"))
     return list(zip(bounds, accumulate(durations.counts), strict=True)), durations.seconds

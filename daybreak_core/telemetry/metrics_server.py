@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 class MetricsPort(ThreadingTCPServer):
-    """Serves the metrics port on daemon threads, from construction until the process exits."""
+    """Serves `/metrics`, `/health` and `/ready` on --metrics-port, from construction until the exit."""
 
     allow_reuse_address = daemon_threads = True
     request_queue_size = socket.SOMAXCONN
@@ -55,11 +55,17 @@ class MetricsPort(ThreadingTCPServer):
             logger.info("Anyone who can reach %s may read the metrics.", join_address(host, port))
 
     def watch(self, nodes: list[Node]) -> None:
-        """Report on these nodes from now on. Call it on their event loop. The list may grow later."""
+        """Set the services of this process whose metrics and readiness the port reports.
+
+        Call this on the services' event loop. The caller may append to `nodes` later.
+        """
         self._nodes, self._loop = nodes, asyncio.get_running_loop()
 
     def is_ready(self) -> bool:
-        """Return whether every node accepts traffic. Raise TimeoutError if the event loop is stuck."""
+        """Return whether every service in this process accepts traffic, which is the answer to `/ready`.
+
+        Raises TimeoutError if the event loop is stuck.
+        """
 
         async def accepts_traffic() -> bool:
             return all(node.accepts_traffic() for node in self._nodes)
@@ -67,7 +73,10 @@ class MetricsPort(ThreadingTCPServer):
         return bool(self._run_on_loop(accepts_traffic)) or self.holds_ranks
 
     def collect(self) -> list[Metric]:
-        """Return every node's metric families. Raise TimeoutError if the event loop is stuck."""
+        """Return the Prometheus metrics of every service in this process.
+
+        Raises TimeoutError if the event loop is stuck.
+        """
 
         async def series() -> list[Metric]:
             return [family for node in self._nodes for family in await node.series()]
@@ -75,7 +84,10 @@ class MetricsPort(ThreadingTCPServer):
         return self._run_on_loop(series) or []
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        """Admit every connection. At the limit, close the oldest idle one, so that probes always get in."""
+        """Accept a new connection, and close the oldest idle one if `MAX_CONNECTIONS` are open.
+
+        So idle clients cannot lock out health probes.
+        """
         with self._connections_lock:
             if len(self._connections) >= MAX_CONNECTIONS:
                 oldest = min(self._connections, key=self._connections.__getitem__)
@@ -86,7 +98,7 @@ class MetricsPort(ThreadingTCPServer):
         return True
 
     def on_request(self, connection: socket.socket) -> None:
-        """Record that a connection's request has arrived, so that idle connections are closed before it."""
+        """Mark a connection as busy with a request, so that the connection limit closes idle ones first."""
         with self._connections_lock:
             if connection in self._connections:
                 self._connections[connection] = True
@@ -100,14 +112,17 @@ class MetricsPort(ThreadingTCPServer):
                 self._connections.pop(request, None)
 
     def _run_on_loop(self, function: Callable[[], Coroutine[None, None, T]]) -> T | None:
-        """Run `function` on the service's event loop and return its result, or None if no node exists yet."""
+        """Run `function` on the service's event loop and return its result.
+
+        Return None if no service has been created yet.
+        """
         if not (self._nodes and self._loop):
             return None
         return asyncio.run_coroutine_threadsafe(function(), self._loop).result(TIMEOUT_SECONDS)
 
 
 class _Handler(MetricsHandler):
-    """Adds the probes' routes and the Host check to prometheus_client's handler for `/metrics`."""
+    """Extends prometheus_client's `/metrics` handler with `/health`, `/ready` and a Host header check."""
 
     server: MetricsPort
     timeout = TIMEOUT_SECONDS

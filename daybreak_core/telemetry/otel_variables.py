@@ -26,7 +26,9 @@ _CHOICES = {
 
 
 def check_variables() -> None:
-    """Prepare the environment and the log for the SDK. Call it before the SDK reads any variable.
+    """Validate the OTEL_* environment variables, and start redacting their values from the SDK's log.
+
+    Call this before the OpenTelemetry SDK reads any variable.
 
     An unsupported exporter, protocol or propagator is dropped with a warning. Only an unusable certificate
     raises a SetupError, since the OpenTelemetry specification has no default to fall back on for it.
@@ -47,7 +49,10 @@ def check_variables() -> None:
 
 
 def export_protocol() -> str | None:
-    """Return the OTLP protocol to export spans with, or None for no export. An endpoint turns export on."""
+    """Return the OTLP protocol with which to export spans, or None if export is off.
+
+    Setting an OTLP endpoint variable is enough to turn export on.
+    """
     exporters = _listed("OTEL_TRACES_EXPORTER") or ["otlp" if otlp_setting("ENDPOINT") else "none"]
     if "otlp" not in exporters or _listed("OTEL_SDK_DISABLED") == ["true"]:
         return None
@@ -66,7 +71,10 @@ def otlp_setting(suffix: str) -> str:
 
 
 def read_tls_files() -> list[bytes | None]:
-    """Return the PEM of the CA's certificate, the client's key and the client's certificate, where set."""
+    """Read the OTLP exporter's PEM files: [CA certificate, client key, client certificate].
+
+    An item is None if its OTEL_* variable is not set.
+    """
     return [
         read_text(Path(path), _otlp_name(suffix)).encode() if (path := otlp_setting(suffix)) else None
         for suffix in ("CERTIFICATE", "CLIENT_KEY", "CLIENT_CERTIFICATE")
@@ -74,7 +82,10 @@ def read_tls_files() -> list[bytes | None]:
 
 
 def redact(text: str) -> str:
-    """Replace each OTEL_* variable's value in `text`, or an item of that value, with the variable's name."""
+    """Return `text` with the value of each OTEL_* variable replaced by the variable's name.
+
+    Each item of a comma-separated value, such as one header, is replaced too.
+    """
     names = {
         form.strip().lower(): name
         for name, value in _variables().items()

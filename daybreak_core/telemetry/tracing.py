@@ -44,9 +44,9 @@ _W3C = TraceContextTextMapPropagator()
 
 
 class Tracing:
-    """Owns one service's tracer provider and span exporter.
+    """Owns one service's OpenTelemetry tracer provider and span exporter.
 
-    It does not use the global provider, since one process may run several members of the mesh.
+    It does not use the global provider, since one process may run several services.
     """
 
     def __init__(self, role: str, member: str, zone: str) -> None:
@@ -77,7 +77,7 @@ class Tracing:
     def span(
         self, name: str, attributes: Attributes = None, kind: SpanKind = SpanKind.INTERNAL
     ) -> Iterator[Span]:
-        """Open a worker's span for the block, and mark it as failed if the block raises.
+        """Trace the `with` block as a span of this worker, and mark the span as failed if the block raises.
 
         The span does not become the current one. So every worker span's parent is a span of the gateway, and
         a killed worker leaves no orphan spans.
@@ -116,7 +116,7 @@ def extract_trace_context(headers: Mapping[str, Any]) -> Context:
 
 
 def trace_headers() -> dict[str, str]:
-    """Return the W3C headers that make a call a child of the current span. Outside a span, none."""
+    """Return the W3C trace headers that make an outgoing call a child of the current span, or {} if none."""
     headers: dict[str, str] = {}
     _W3C.inject(headers)
     return headers
@@ -133,7 +133,7 @@ def activate_span(span: Span) -> Iterator[None]:
 
 
 def _drop_malformed_limits() -> None:
-    """Unset the OTEL_*_LIMIT variables if the SDK rejects one, which would else stop the service."""
+    """Unset all OTEL_*_LIMIT variables if the SDK rejects one, so that the service can still start."""
     try:
         SpanLimits()
     except ValueError as error:
@@ -172,7 +172,9 @@ def _exporter(protocol: str) -> SpanExporter:
 
 
 def _sampler(role: str, *, is_exported: bool) -> sampling.Sampler:
-    """Return the sampler for a role. The gateway decides for the whole trace, and workers follow it.
+    """Return the trace sampler for a service of `role`.
+
+    The gateway decides whether each trace is exported, and workers follow that decision.
 
     The SDK has no public way to read OTEL_TRACES_SAMPLER, so a throwaway provider reads it.
     """
@@ -182,7 +184,10 @@ def _sampler(role: str, *, is_exported: bool) -> sampling.Sampler:
 
 
 class _RecordAll(sampling.Sampler):
-    """Wraps a sampler so that spans that it drops are still recorded for the console, but not exported."""
+    """Wraps a trace sampler so that unsampled spans are still recorded in memory, though not exported.
+
+    The gateway's web console shows them.
+    """
 
     def __init__(self, exported: sampling.Sampler) -> None:
         self._exported = exported
