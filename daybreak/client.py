@@ -102,7 +102,7 @@ class Client:
         return self._stream(chat_request(messages, images, options))
 
     def models(self) -> list[Model]:
-        """Return the models that the server serves."""
+        """Return the name and context length of each model that the server serves."""
         response = self._call_unary("ListModels", ListModelsRequest())
         return [Model(model.name, model.max_model_len) for model in response.models]
 
@@ -202,7 +202,7 @@ class AsyncClient:
         return self._stream(chat_request(messages, images, options))
 
     async def models(self) -> list[Model]:
-        """Return the models that the server serves."""
+        """Return the name and context length of each model that the server serves."""
         response = await self._call_unary("ListModels", ListModelsRequest())
         return [Model(model.name, model.max_model_len) for model in response.models]
 

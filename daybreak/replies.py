@@ -77,7 +77,8 @@ class Choice:
 class Delta(Choice):
     """Holds the text, tokens and tool-call pieces that one streamed response adds to a choice.
 
-    `offset` is the number of the choice's tokens that came before. Only a stream's last delta has `usage`.
+    A choice is one of the request's `n` outputs. `offset` is the number of tokens in the earlier deltas of
+    the same choice. Only the last delta of a stream has `usage`.
     """
 
     offset: int

@@ -30,7 +30,8 @@ class Image:
 class ToolCall:
     """Describes a tool call that the model made.
 
-    In a `Delta`, it is only the next piece of the call at `index`. The first piece alone has `id` and `name`.
+    In a streamed `Delta`, a `ToolCall` holds only the next piece of the call whose number is `index`. Only
+    the first piece of each call has `id` and `name`.
     """
 
     id: str
@@ -55,7 +56,7 @@ class Message(TypedDict):
 
 
 class OutputFormat(TypedDict, total=False):
-    """Asks for structured output. Give exactly one of the keys."""
+    """Asks for structured output, such as JSON that matches a schema. Set exactly one key of this dict."""
 
     json_object: bool
     json_schema: Json
@@ -116,7 +117,11 @@ def prompt_request(prompt: str | Sequence[int], options: Options) -> pb.Generate
 def chat_request(
     messages: str | Sequence[Message], images: Sequence[Image], options: Options
 ) -> pb.GenerateRequest:
-    """Build the request for a chat. A string is one user message, and `images` start the last message."""
+    """Build the gRPC request for a chat.
+
+    A string in place of `messages` stands for one user message. `images` are inserted at the start of the
+    last message.
+    """
     turns = [Message(role="user", content=messages)] if isinstance(messages, str) else list(messages)
     if not turns:
         raise InvalidRequestError("`messages` is empty. Give at least one message.")

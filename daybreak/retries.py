@@ -42,7 +42,10 @@ _CONNECTION_CODES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grp
 
 
 class GatewayList:
-    """Holds a client's gateway addresses, the one in use, and the API key and timeout for every call."""
+    """Holds a client's connection settings: gateway addresses, API key and request timeout.
+
+    Also remembers which address new requests try first.
+    """
 
     def __init__(self, address: str | Sequence[str], api_key: str | None, timeout: float | None) -> None:
         self.addresses = [address] if isinstance(address, str) else list(address)
@@ -60,10 +63,11 @@ class GatewayList:
 
 
 class ClientRetryState:
-    """Tracks one request across its attempts: the gateway to call, the failures, and the output received.
+    """Tracks one client request across retries: which gateway to call, and how much output has arrived.
 
-    The client makes a `call`, passes each streamed response to `read`, and after an error waits for
-    `retry_delay` and calls again. `complete` becomes true with the stream's last response.
+    The client starts the RPC with `call`, and passes each streamed response to `read`. After an error, the
+    client sleeps for the time that `retry_delay` returns, and uses `call` again. `complete` becomes true when
+    the last response of the stream has been read.
     """
 
     def __init__(self, gateways: GatewayList, request: Any, method: str = "Generate") -> None:
@@ -77,7 +81,11 @@ class ClientRetryState:
         self._failing_since = 0.0
 
     def call(self, stubs: Sequence[Any]) -> Any:
-        """Start the next attempt on the current gateway: the request itself, or `Resume` after output."""
+        """Send the request to the current gateway, and return what the gRPC method returns.
+
+        `stubs` has one gRPC stub for each gateway address. If part of the reply has already arrived, a
+        `Resume` RPC is sent instead, which continues the stream where it broke off.
+        """
         timeout = None if self._deadline is None else self._deadline - time.monotonic()
         stub = stubs[self._current]
         method, request = (
@@ -102,9 +110,10 @@ class ClientRetryState:
         return delta
 
     def retry_delay(self, error: grpc.RpcError) -> float:
-        """Record a failed attempt, and return the seconds to wait before the next one.
+        """Record a failed RPC, and return the seconds to wait before retrying.
 
-        Moves on to the next gateway if this one is gone. Raises a `DaybreakError` if there is to be no retry.
+        Switches to the next address if the current gateway is unreachable or shutting down. Raises a
+        `DaybreakError` if the request should not be retried.
         """
         trailers: dict[str, Any] = dict(iter(error.trailing_metadata() or ()))  # type: ignore[arg-type]
         failure, code = self._to_client_error(error, trailers), trailers.get(ERROR_CODE_KEY)

@@ -35,7 +35,7 @@ class _Reservoir:
 
 @dataclass
 class _Interval:
-    """Holds the latencies and token counts of one interval, which is one point of each chart."""
+    """Holds the latencies and token counts of one 5-second interval of the console's charts."""
 
     number: int
     first_token: _Reservoir = field(default_factory=_Reservoir)
@@ -47,9 +47,10 @@ class _Interval:
 
 
 class ChartHistory:
-    """Accumulates latencies and token counts by interval, for the console's charts.
+    """Accumulates latencies and token counts in 5-second intervals, for the web console's charts.
 
-    Times are seconds on a monotonic clock. There is no timer, so it costs nothing in an idle gateway.
+    Every `now` argument is in seconds on a monotonic clock. No background timer runs, so an idle gateway does
+    no work here.
     """
 
     def __init__(self, now: float) -> None:
@@ -59,7 +60,11 @@ class ChartHistory:
     def record_request(
         self, now: float, first_token: float | None, per_token: float | None, prompt: int, cached: int
     ) -> None:
-        """Record a finished request's latencies in seconds, and its numbers of prompt and cached tokens."""
+        """Add a finished request's latencies and prompt size to the current chart interval.
+
+        `first_token` is the time to first token and `per_token` the mean inter-token latency, in seconds, or
+        None if unknown. `prompt` counts the prompt tokens, and `cached` those found in the prefix cache.
+        """
         interval = self._interval(now)
         interval.first_token.add(first_token)
         interval.per_token.add(per_token)
@@ -71,9 +76,11 @@ class ChartHistory:
         self._interval(now).reply_tokens += count
 
     def describe(self, now: float) -> Json:
-        """Return a chart point for each finished interval, and the figures of the last minute.
+        """Return the chart data: throughput, prefix cache hit rate and latency percentiles over time.
 
-        The points begin with the first traffic or a minute ago, whichever is earlier.
+        "points" has these statistics for each finished interval of "step" seconds, and "minute" has them for
+        the last minute as a whole. Idle intervals at the start are left out, but the points always cover at
+        least a minute.
         """
         self._interval(now)
         *over, current = self._intervals
@@ -92,7 +99,7 @@ class ChartHistory:
         }
 
     def _interval(self, now: float) -> _Interval:
-        """Return the interval that contains `now`, after appending any that are missing up to it."""
+        """Return the chart interval that contains the time `now`, creating it and any idle ones before it."""
         number = int(now // INTERVAL_SECONDS)
         first_new = max(self._intervals[-1].number + 1, number - MAX_INTERVALS + 1)
         self._intervals.extend(map(_Interval, range(first_new, number + 1)))
@@ -110,7 +117,11 @@ def _figures(intervals: Sequence[_Interval], seconds: float) -> Json:
 
 
 def _percentiles(name: str, samples: Sequence[_Reservoir]) -> dict[str, float]:
-    """Return the nearest-rank p50 and p95. Each sampled value is weighted by the requests it stands for."""
+    """Return the p50 and p95 of the latencies in `samples`, under the keys `{name}_p50` and `{name}_p95`.
+
+    Uses the nearest-rank method. A reservoir keeps only some of its requests' values, so each value is
+    weighted by the number of requests that it represents.
+    """
     weighted = sorted((value, s.seen / len(s.values)) for s in samples for value in s.values)
     if not weighted:
         return {}

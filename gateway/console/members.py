@@ -1,4 +1,4 @@
-"""Fetches the status of each member of the mesh for the console."""
+"""Fetches the status of every running service (gateways, workers and so on) for the web console."""
 
 import asyncio
 import time
@@ -27,7 +27,7 @@ FACTS = (
 
 
 class MemberPoller:
-    """Polls the members' status on demand, with at most one call in flight to each member."""
+    """Fetches every running service's status on demand, with at most one RPC in flight to each service."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -35,7 +35,10 @@ class MemberPoller:
         self._readings: dict[str, Json] = {}
 
     async def services(self) -> list[Json]:
-        """Return each member's record, together with the latest counters that it has reported."""
+        """Poll all running services, and return each one's id, role, address, model and status counters.
+
+        A service that does not answer within `STATUS_WAIT_SECONDS` is listed with its previous counters.
+        """
         members = self._node.members
         fresh = {m.id: asyncio.create_task(self._read(m)) for m in members.all() if m.id not in self._calls}
         self._calls |= fresh

@@ -19,7 +19,10 @@ TOKEN_COUNT_INTERVAL_SECONDS = 1.0
 
 
 class ConsoleState:
-    """Follows a gateway's requests through their spans, and builds the reply to `/admin/console`."""
+    """Builds the JSON that the web console shows: services, models, charts and recent requests.
+
+    Request data comes from the gateway's tracing spans. The result is served at `/admin/console`.
+    """
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
@@ -85,9 +88,10 @@ class ConsoleState:
         )
 
     def _count_tokens(self) -> None:
-        """Add the tokens generated since the last call to the charts, and repeat while requests run.
+        """Add the tokens generated since the last call to the throughput chart.
 
-        The count comes from the Prometheus counter, since a span reports its tokens only when the reply ends.
+        Schedules itself again as long as any request is running. The count comes from the Prometheus counter,
+        since a tracing span reports its tokens only when the reply ends.
         """
         for metrics in (revision.metrics for revision in self._gateway.catalog.revisions()):
             [family] = metrics.generated_tokens.collect()

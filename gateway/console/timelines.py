@@ -38,7 +38,7 @@ FACTS = {
 
 @dataclass
 class _OpenRequest:
-    """Holds a running request's root span, and the child spans that its timeline shows as steps."""
+    """Holds the tracing spans of a running request: the root, and the children that the console shows."""
 
     number: int
     root: Span
@@ -47,10 +47,11 @@ class _OpenRequest:
 
 
 class RequestTimelines(SpanProcessor):
-    """Receives the gateway's spans, and keeps the timelines of running and recently ended requests.
+    """Builds the console's timelines of running and recently ended requests from their tracing spans.
 
-    It runs on the event loop. It calls `on_begin` when a request starts, and `on_finish` with the timeline
-    when one ends.
+    A timeline lists a request's steps, such as queueing, prefill and decode, with their times. `on_begin` is
+    called when a request starts, and `on_finish` is called with the timeline when a request ends. Everything
+    runs on the event loop.
     """
 
     def __init__(self, on_begin: Callable[[], None], on_finish: Callable[[Json], None]) -> None:
@@ -126,7 +127,11 @@ def _timeline(request: _OpenRequest) -> Json:
 
 
 def _step(span: Span, origin: int, now: int) -> Json:
-    """Return one step of a timeline, with its start in seconds after `origin`. Arguments are nanoseconds."""
+    """Convert a tracing span to one step of a request's timeline: its kind, worker, start and duration.
+
+    `origin` is when the request began, and `now` is the end time for a span that is still open. Both are in
+    nanoseconds. Times in the result are in seconds, with the start relative to `origin`.
+    """
     attributes: Any = span.attributes
     start, end = span.start_time or now, span.end_time or now
     kind = attributes.get(spans.ROLE, span.name)

@@ -1,4 +1,4 @@
-"""Measures one request's token latencies, for the metrics, its trace and the canary statistics."""
+"""Measures one request's token latencies, for Prometheus, tracing and the statistics of canary rollouts."""
 
 import time
 
@@ -8,7 +8,7 @@ from gateway.streaming.output_processor import Delta
 
 
 class RequestLatencies:
-    """Records the time to first token, the inter-token latency and the total time of a request's choices."""
+    """Records time to first token, inter-token latency and total time for each of a request's `n` outputs."""
 
     def __init__(self, arrival: float, num_choices: int, trace: RequestTrace) -> None:
         self._arrival, self._trace = arrival, trace
@@ -17,7 +17,10 @@ class RequestLatencies:
         self._has_any_delta = False
 
     def record(self, delta: Delta, metrics: RevisionMetrics) -> None:
-        """Record a delta that a worker has just produced, in the metrics of the revision that produced it."""
+        """Update the latency histograms and token counters for output that has just arrived from a worker.
+
+        `metrics` are the Prometheus metrics of the model revision that generated `delta`.
+        """
         now = time.monotonic()
         histogram = metrics.inter_token_latency if delta.offset else metrics.time_to_first_token
         histogram.observe(now - self._last_delta_at[delta.index])
@@ -33,7 +36,11 @@ class RequestLatencies:
             metrics.finished.labels(delta.finish_reason).inc()
 
     def of_first_choice(self, num_tokens: int) -> tuple[float | None, float | None]:
-        """Return choice 0's time to first token and mean inter-token latency, in seconds, where known."""
+        """Return the time to first token and mean inter-token latency of the request's output 0, in seconds.
+
+        `num_tokens` is the number of tokens in that output. A value is None if too few tokens have arrived to
+        measure it.
+        """
         if (first := self._first_token_at) is None:
             return None, None
         gaps = num_tokens - 1

@@ -1,7 +1,7 @@
 """Declares the gateway's Prometheus metrics about requests.
 
-They are exposed together with those from the gateway's status (see `daybreak_core.telemetry.metrics`). A
-metric that vLLM also has means the same here, apart from its prefix.
+/metrics exposes them together with the metrics that `daybreak_core.telemetry.metrics` derives from the
+gateway's status. A metric with the same name as one of vLLM's, apart from the prefix, has the same meaning.
 """
 
 from collections import deque
@@ -32,9 +32,9 @@ REJECTION_REASONS = ("overloaded", "rate_limit_exceeded")
 
 
 class RevisionMetrics:
-    """Holds the metrics of the requests to one revision of one model.
+    """Holds the Prometheus metrics of the requests to one revision (deployed version) of one model.
 
-    They have a registry of their own, so that their series disappear when the revision does.
+    Each revision has its own registry, so that its series disappear when the revision is removed.
     """
 
     def __init__(self) -> None:
@@ -72,7 +72,7 @@ class RevisionMetrics:
                 metric.labels(value)
 
     def watch(self, *, open_requests: Callable[[], int], waiting: Callable[[], int]) -> None:
-        """Set the functions that each scrape calls for the numbers of open and of waiting requests."""
+        """Set the callbacks that supply the gauges of open and queued requests at each Prometheus scrape."""
         for gauge in self._open:
             gauge.set_function(open_requests)
         self._waiting.set_function(waiting)
@@ -87,7 +87,7 @@ class RevisionMetrics:
 
 
 class GatewayMetrics:
-    """Holds a gateway's own metrics and those of each revision, and collects them all for a scrape."""
+    """Holds the gateway-wide Prometheus metrics and those of each model revision, and collects them all."""
 
     def __init__(self, own_model: str) -> None:
         self._own_model, self._registry = own_model, CollectorRegistry()
@@ -108,15 +108,21 @@ class GatewayMetrics:
         self._unserved = deque[RevisionMetrics](maxlen=16)
 
     def for_revision(self, model_name: str, revision: str) -> RevisionMetrics:
-        """Return a revision's metrics, creating them if needed. They are exposed while referenced."""
+        """Return the Prometheus metrics of one model revision, creating them if needed.
+
+        This class keeps only a weak reference, so the metrics leave /metrics once no caller holds them.
+        """
         return self._revisions.setdefault((model_name, revision), RevisionMetrics())
 
     def record_rejection(self, error: OverloadedError) -> None:
-        """Count a rejected request, under the gateway's own model if the request's model is not known yet."""
+        """Count a request that was rejected because of overload or a rate limit.
+
+        If the request's model is not known yet, the count is labelled with the gateway's default model.
+        """
         self._rejections.labels(error.model_name or self._own_model, error.code).inc()
 
     def record_unserved(self, model_name: str, revision: str, error: ServingError) -> None:
-        """Count a request that failed because its revision could not be opened."""
+        """Count a request that failed because its model revision has no worker or could not be loaded."""
         self._unserved.append(metrics := self.for_revision(model_name, revision))
         metrics.record_failure(error)
 

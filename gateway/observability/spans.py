@@ -54,9 +54,9 @@ _SAMPLING = ("max_tokens", "temperature", "top_p", "presence_penalty", "frequenc
 
 
 class RequestTrace:
-    """Creates and ends one request's spans, continuing the trace that the client's headers name.
+    """Creates and ends one request's OpenTelemetry spans, continuing any trace in the client's headers.
 
-    Nothing is recorded outside `recording`.
+    Spans are recorded only inside the `recording` context manager.
     """
 
     def __init__(self, headers: Mapping[str, Any] | None = None, *, is_streamed: bool = False) -> None:
@@ -73,10 +73,13 @@ class RequestTrace:
     def recording(
         self, tracer: Tracer, request: GenerationRequest, tenant: str, journal: Journal | None
     ) -> Iterator[None]:
-        """Start the root and "prepare" spans, and on leaving end every open span and log the outcome.
+        """Trace the request for the duration of a `with` block.
 
-        That includes the spans of tasks that have been cancelled but have not run since. The root span is not
-        made current, so the block may be entered and left in different tasks.
+        Entering starts the root span and the "prepare" span. Leaving logs the outcome and ends every open
+        span, including those of cancelled tasks that have not run since. `journal` is the saved record of a
+        resumable stream, through which a resumed stream continues its original trace.
+
+        The root span is not made current, so the block may be entered and left in different tasks.
         """
         self._operation = (
             "chat" if any(isinstance(p, Chat) for p in request.prompts[:1]) else "text_completion"
@@ -113,14 +116,20 @@ class RequestTrace:
             self._log_end(error)
 
     def record_model(self, name: str, revision: str) -> None:
-        """Name the root span after the model. Pass a served name, never the client's text."""
+        """Add the model's name and revision to the request's root span, and put the name in the span's name.
+
+        `name` must be the name of a served model, never unchecked text from the client.
+        """
         self.root.update_name(f"{self._operation} {name}")
         self.root.set_attributes({MODEL: name, "gen_ai.response.model": name, REVISION: revision})
 
     def record_prepared(
         self, request_id: str, request: GenerationRequest, choices: Sequence[Choice], usage: Usage
     ) -> None:
-        """End the "prepare" span, and add the request's sampling parameters and size to the root span."""
+        """Mark the end of tokenization: end the "prepare" span, and describe the request on the root span.
+
+        The attributes include the request id, the sampling parameters and the number of prompt tokens.
+        """
         self.end(self._preparing)
         sampling = choices[0].sampling
         attributes = {f"gen_ai.request.{name}": getattr(sampling, name) for name in _SAMPLING}
@@ -136,11 +145,15 @@ class RequestTrace:
         self.root.set_attributes(attributes | {key: value for key, value in if_any.items() if value})
 
     def record_first_chunk(self, seconds: float) -> None:
-        """Record the time from the request's arrival to its first delta."""
+        """Record on the root span the seconds from the request's arrival to its first output."""
         self.root.set_attribute(FIRST_CHUNK, seconds)
 
     def record_reply(self, route: str, choices: Sequence[Choice], usage: Usage) -> None:
-        """Add the route, the token counts and the finish reasons to the root span."""
+        """Add an ended request's token counts, finish reasons and `route` to its root span.
+
+        `route` is "split" if a separate prefill worker ran the prompt, "local" if the decode worker did, and
+        "none" if no worker was used.
+        """
         self.root.set_attributes(
             {
                 ROUTE: route,
@@ -155,7 +168,10 @@ class RequestTrace:
     def record_interruption(
         self, event: str, choice: Choice, attributes: Mapping[str, str] | None = None
     ) -> None:
-        """Add an event that says why a choice left its workers: a failover, migration or preemption."""
+        """Add an event to the root span when one of the request's outputs is interrupted on its worker.
+
+        `event` names the cause: a failover, a migration or a preemption.
+        """
         self.root.add_event(event, {**choice_attributes(choice), **(attributes or {})})
 
     def start(
@@ -165,18 +181,24 @@ class RequestTrace:
         parent: Span | None = None,
         kind: SpanKind = SpanKind.INTERNAL,
     ) -> Span:
-        """Start a span under `parent`, or under the root. `end` or `during` ends it."""
+        """Start and return a child span of `parent`, or of the request's root span by default.
+
+        End the span by passing it to `end` or `during`.
+        """
         span = self._tracer.start_span(name, set_span_in_context(parent or self.root), kind, attributes)
         self._open[span] = None
         return span
 
     def start_call(self, worker: Member) -> Span:
-        """Start the span of a call to a worker, under the current span. Make the call `inside` it."""
+        """Start and return the span for an RPC to a worker, as a child of the current span.
+
+        Make the returned span current while sending the RPC, so that the worker's spans become its children.
+        """
         attributes = {WORKER: worker.id, ROLE: worker.role}
         return self.start(f"call {worker.role}", attributes, get_current_span(), SpanKind.CLIENT)
 
     def end(self, span: Span, error: BaseException | None = None) -> None:
-        """End a span unless it has ended, marking it as failed if `error` is not a cancellation."""
+        """End a span if it is still open. An `error` other than a cancellation marks the span as failed."""
         if span in self._open:
             del self._open[span]
             if isinstance(error, Exception):
@@ -185,7 +207,10 @@ class RequestTrace:
 
     @contextlib.contextmanager
     def during(self, span: Span) -> Iterator[Span]:
-        """Make the span current during the block, and then end it with the block's error, if any."""
+        """Make `span` the current span inside a `with` block, and end the span on exit.
+
+        The span is marked as failed if the block raises an exception other than a cancellation.
+        """
         try:
             with activate_span(span):
                 yield span
@@ -195,7 +220,7 @@ class RequestTrace:
         self.end(span)
 
     def _log_end(self, error: BaseException | None) -> None:
-        """Log the request's outcome and duration. The API's server logs an unexpected error's traceback."""
+        """Log the request's outcome and duration. Tracebacks are left to the REST or gRPC server to log."""
         level, outcome = logging.INFO, "was cancelled" if error else "was answered"
         if isinstance(error, Exception):
             outcome = f"failed with {_error_type(error)}"
@@ -207,9 +232,10 @@ class RequestTrace:
                 logger.log(level, "A request %s after %.3f s.", outcome, seconds, extra=extra)
 
     def _parent(self, journal: Journal | None) -> tuple[Context, list[Link]]:
-        """Return the root span's parent and links.
+        """Return the parent trace context and the span links for the request's root span.
 
-        A resumed stream continues the trace in which it began, with a link to the span of its new caller.
+        The parent normally comes from the client's headers. A resumed stream instead continues the trace of
+        the original request, which `journal` has saved, and links to the span of the client that resumed it.
         """
         if not (journal and journal.head.traceparent):
             return self._caller, []
@@ -219,7 +245,7 @@ class RequestTrace:
 
 
 def choice_attributes(choice: Choice) -> dict[str, int]:
-    """Return the span attributes that identify a choice and how many tokens it has."""
+    """Return the span attributes for one of a request's `n` outputs: its index and its token count so far."""
     return {CHOICE: choice.index, OFFSET: len(choice.token_ids)}
 
 

@@ -106,7 +106,7 @@ def _checked_tool(tool: Json, param: str) -> Json:
 
 
 def _check_choice(chat: Chat, names: list[str]) -> None:
-    """Check that the tools' `names` are unique, and that `tool_choice` can be met with them."""
+    """Raise RequestError if the tool `names` have a duplicate, or cannot satisfy the chat's `tool_choice`."""
     if len(known := set(names)) < len(names):
         twice = next(name for name, count in Counter(names).items() if count > 1)
         _reject(f"Two of `tools` have the name {quoted(twice)}. Rename one.", "tools")

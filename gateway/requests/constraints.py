@@ -8,7 +8,10 @@ CONSTRAINT_FIELDS: Final = ("logit_bias", "stop_token_ids", "grammar")
 
 
 class Constraints:
-    """Holds a request's logit bias, stop token ids and grammar, which each choice's `Sampling` leaves out."""
+    """Holds the sampling settings that can be large: logit bias, stop token ids and grammar.
+
+    All `n` outputs of a request share one instance, so each output's own `Sampling` message omits them.
+    """
 
     def __init__(self, settings: Sampling) -> None:
         """Copy the logit bias, stop token ids and grammar from `settings`."""

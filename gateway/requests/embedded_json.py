@@ -1,6 +1,6 @@
-"""Parses and bounds the JSON that a request carries inside strings: output schemas and call arguments.
+"""Parses and limits the JSON that a request carries inside strings: schemas and tool-call arguments.
 
-The check of the request's body sees these only as text.
+The size check of the request's body treats these as plain strings, so their JSON is checked here.
 """
 
 from dataclasses import replace
@@ -18,9 +18,10 @@ _WRAPPER_TYPES = (None, "json_schema", "json_object", "function", "custom", "obj
 
 
 def read_embedded_json(request: GenerationRequest, reader: JsonReader) -> GenerationRequest:
-    """Return the request with its output schema parsed and unwrapped.
+    """Return the request with its structured-output schema parsed, if the client sent the schema as text.
 
-    The arguments of earlier tool calls are also counted against the limit of `reader`.
+    A wrapper such as {"name": ..., "schema": ...} is removed too. The schema and the JSON arguments of the
+    chat's earlier tool calls count against the limit on JSON values that `reader` enforces.
     """
     for chat in (prompt for prompt in request.prompts if isinstance(prompt, Chat)):
         # Arguments are only counted, not validated: a model wrote them, and clients send them back as they
@@ -34,7 +35,10 @@ def read_embedded_json(request: GenerationRequest, reader: JsonReader) -> Genera
 
 
 def _schema(value: object, param: str, reader: JsonReader) -> Json | bool:
-    """Return the JSON schema in `value`, which is the schema, its JSON text, or a wrapper around either."""
+    """Extract the JSON schema from `value`, parsing JSON text and removing wrappers like {"schema": ...}.
+
+    `param` is the request field's path, for error messages. Raises RequestError if there is no schema.
+    """
     was_wrapped = False
     while True:
         if isinstance(value, str) and value:

@@ -1,6 +1,7 @@
 """Implements the subprocess in which `gateway.requests.grammars` compiles grammars with llguidance.
 
-It reads the vocabulary from its first line of input, and then answers each line of JSON with another.
+The first line on stdin holds the vocabulary. Each later line holds one grammar as JSON, and the process
+prints one line of JSON with the result.
 """
 
 import json
@@ -26,21 +27,22 @@ SEARCH_SECONDS = 1.0
 # The process exits if one grammar takes this long. The gateway kills it sooner, unless the gateway has died.
 ORPHAN_SECONDS = 30
 MEMORY_BYTES = 2**31
-# Less than a worker's threads have, so that a grammar that would overflow theirs fails here.
+# Smaller than a worker thread's stack, so that a grammar that would overflow a worker's stack fails here.
 STACK_BYTES = 2**20
 
 
 class GrammarChecker:
-    """Compiles grammars against one vocabulary, and explains why one cannot be compiled."""
+    """Compiles structured-output grammars with llguidance for one vocabulary, and explains any failure."""
 
     def __init__(self, vocabulary: GrammarVocabulary) -> None:
         self._vocabulary = vocabulary
 
     def answer(self, lark: str, parts: list[tuple[str, Any]]) -> dict[str, object]:
-        """Return {"grammar": text} for a Lark grammar and its parts, or else {"error": reason}.
+        """Compile a structured-output grammar, and return {"grammar": text} or else {"error": reason}.
 
-        Each part is a kind, such as "json_schema" or "regex", and a value. An error in a part gives its index
-        too.
+        `lark` is the top-level Lark grammar, and `parts` are the subgrammars that it refers to. Each part is
+        a (kind, value) pair, such as ("json_schema", schema). If one part is at fault, the result also has
+        that part's index under "part".
         """
         subgrammars = []
         for number, (kind, value) in enumerate(parts):
@@ -64,9 +66,11 @@ class GrammarChecker:
         return self._vocabulary.matcher(_text(grammars)).get_error()
 
     def _locate(self, subgrammar: dict[str, Any], error_text: str) -> str:
-        """Return a phrase that shows the part of a JSON schema that causes an error, or "".
+        """Find the piece of a JSON schema that fails to compile, and return a phrase to add to the error.
 
-        llguidance seldom says where an error is, so this removes every key without which the error remains.
+        llguidance seldom says where an error is, so the schema is shrunk in place, one key at a time, as long
+        as it still fails with `error_text`. Returns "" if `subgrammar` is not a JSON schema, or if what
+        remains is empty or too long to show.
         """
         if not isinstance(schema := subgrammar.get("json_schema"), dict):
             return ""
@@ -78,7 +82,11 @@ class GrammarChecker:
 
 
 def _prune(node: object, still_fails: Callable[[], bool], deadline: float) -> None:
-    """Remove in place each key of a JSON value without which `still_fails()` holds, until `deadline`."""
+    """Shrink the JSON value `node` in place to the keys that are needed to reproduce a failure.
+
+    Removes each key in turn, and puts it back if `still_fails()` then returns False. Stops at `deadline`, a
+    time on the monotonic clock.
+    """
     if isinstance(node, dict):
         for key in list(node):
             if time.monotonic() > deadline:
@@ -91,7 +99,7 @@ def _prune(node: object, still_fails: Callable[[], bool], deadline: float) -> No
 
 
 def _subgrammar(kind: str, value: Any) -> dict[str, Any]:
-    """Convert one part of a grammar to the form that llguidance reads."""
+    """Convert a JSON schema, regex, list of choices or grammar text to llguidance's format."""
     if kind == "json_schema":
         if isinstance(value, dict):
             normalize(value)

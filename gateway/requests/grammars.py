@@ -1,6 +1,7 @@
 """Compiles each new structured-output grammar in a subprocess, so that no worker ever sees a bad one.
 
-A thread could not be stopped at a time limit, and would crash the gateway if its stack overflowed.
+A subprocess is used because a thread could not be stopped at a time limit, and would crash the gateway if its
+stack overflowed.
 """
 
 import asyncio
@@ -27,7 +28,10 @@ PROCESSES = 3
 
 
 class CompileRequest:
-    """Holds a grammar serialized for the compiler process. Build a large one in a thread."""
+    """Holds a structured-output grammar, serialized for the compiler subprocess, and its cache key.
+
+    Serializing a large grammar is slow, so construct this object in a thread.
+    """
 
     def __init__(self, grammar: OutputGrammar) -> None:
         self.grammar, parts = grammar, [[part.kind, part.value] for part in grammar.constraints]
@@ -42,7 +46,7 @@ class CompileRequest:
 
 
 class GrammarCompiler:
-    """Compiles and checks one revision's grammars in a pool of subprocesses, and caches the results."""
+    """Compiles structured-output grammars for one model's vocabulary in subprocesses, and caches them."""
 
     def __init__(self, list_tokens: Callable[[], VocabularyData]) -> None:
         self._list_tokens = list_tokens
@@ -52,9 +56,10 @@ class GrammarCompiler:
         self._compiled_bytes = 0
 
     async def compile(self, request: CompileRequest, tenant_limit: asyncio.Semaphore) -> str:
-        """Return the text for `Sampling.grammar`, or raise RequestError if the grammar cannot be enforced.
+        """Compile a grammar, and return the llguidance text that workers receive in `Sampling.grammar`.
 
-        `tenant_limit` is held while the grammar is compiled.
+        Raises RequestError if the grammar is invalid or too costly. `tenant_limit` caps how many grammars one
+        tenant compiles at once. A cached grammar does not wait for it.
         """
         if (key := request.key) not in self._compiled:
             async with tenant_limit, self._process_limit:
@@ -116,7 +121,10 @@ def _grammar_error(grammar: OutputGrammar, reason: str, part: int | None = None)
 
 
 async def _exchange(process: Process, line: bytes, seconds: float) -> Any:
-    """Send the process one line, and return its JSON answer. If it gives none in time, kill it."""
+    """Send one line to a grammar compiler subprocess, and return the parsed JSON line that it prints.
+
+    Kills the process and raises TimeoutError if no answer arrives within `seconds`.
+    """
     assert process.stdin and process.stdout
     try:
         async with asyncio.timeout(seconds):

@@ -32,9 +32,10 @@ _GLOBAL_UNICAST, _NAT64 = map(ipaddress.ip_network, ("2000::/3", "64:ff9b::/96")
 
 
 def image_part(url: str, detail: str) -> ImagePart:
-    """Return the ImagePart for a URL. A data URL is decoded here, and `ImageFetcher` loads any other later.
+    """Return the `ImagePart` for an image URL in a chat message.
 
-    The media type that a data URL claims is ignored.
+    A data URL is decoded at once, and its declared media type is ignored. Any other URL is only stored, for
+    `ImageFetcher` to download later.
     """
     if url[:64].lstrip()[:5].lower() != "data:":
         return ImagePart(b"", detail, url.strip())
@@ -55,7 +56,10 @@ def image_part(url: str, detail: str) -> ImagePart:
 
 
 def is_public(address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
-    """Return whether an address is on the public internet. A wrapped IPv4 address is judged as IPv4."""
+    """Return whether an IP address is on the public internet.
+
+    An IPv6 address that embeds an IPv4 address (mapped, 6to4 or NAT64) is judged by the IPv4 address.
+    """
     if isinstance(address, ipaddress.IPv4Address):
         return address.is_global and not address.is_multicast
     if address in _NAT64:
@@ -66,7 +70,7 @@ def is_public(address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
 
 
 def resolve(host: str) -> list[str]:
-    """Return a host name's IP addresses. This blocks, and belongs in a thread."""
+    """Look up a host name's IP addresses in DNS. This call blocks, so run it in a thread."""
     return [str(info[4][0]) for info in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
 
 
@@ -76,7 +80,7 @@ class _FetchError(Exception):
 
 @dataclass
 class _ByteBudget:
-    """Counts the bytes of a request's fetched images against their limit and the tenant's."""
+    """Counts the image bytes downloaded for one request, and enforces the request's and tenant's limits."""
 
     permit: TenantPermit
     bytes_left: int
@@ -93,8 +97,8 @@ class _ByteBudget:
 class ImageFetcher:
     """Downloads a chat's images, guarding against server-side request forgery.
 
-    A host must be in `--allowed-media-domains`, and its address must be public or be listed there too. Every
-    redirect is checked in the same way.
+    The host name must be in `--allowed-media-domains`. Its IP address must be public, or also be listed in
+    that flag. Every redirect is checked in the same way.
     """
 
     def __init__(self, allowed: Sequence[str]) -> None:
@@ -105,7 +109,10 @@ class ImageFetcher:
                 self._networks.append(ipaddress.ip_network(entry, strict=False))
 
     async def fill(self, chat: Chat, permit: TenantPermit) -> Chat:
-        """Return a copy of the chat in which every image that has a `url` has its bytes."""
+        """Download the images that a chat gives by URL, and return the chat with their bytes filled in.
+
+        `permit` counts the downloaded bytes and the DNS look-ups against the tenant's limits.
+        """
         images = chat.images()
         urls, budget = {image.url for image in images if image.url}, _ByteBudget(permit, MAX_FETCHED_BYTES)
         if not urls or len(images) > MAX_IMAGES:  # Too many images are rejected when the prompt is built.
@@ -166,7 +173,10 @@ class ImageFetcher:
         raise _FetchError(f"redirects more than {MAX_REDIRECTS} times. Give the final URL")
 
     async def _get(self, url: httpx.URL, permit: TenantPermit) -> httpx.Response:
-        """Send a GET to an address that has been checked, without resolving the host's name again."""
+        """Send a GET for `url` to one of the host's allowed IP addresses, and return the unread response.
+
+        Connecting by address means that a second DNS look-up cannot swap in an address that was not checked.
+        """
         host = url.raw_host.decode()
         *others, last = (
             httpx.Request(
@@ -183,7 +193,10 @@ class ImageFetcher:
         return await self._transport.handle_async_request(last)
 
     async def _addresses(self, url: httpx.URL, host: str, permit: TenantPermit) -> list[str]:
-        """Return the host's addresses that may be connected to, or raise if the URL is not allowed."""
+        """Resolve the host of an image URL, and return those of its IP addresses that may be connected to.
+
+        Raises an error if the URL is invalid, the host is not allowed, or none of its addresses is allowed.
+        """
         if url.scheme not in ("http", "https") or not host or not 0 <= (url.port or 0) < 2**16:
             raise httpx.InvalidURL("")
         if not self._hosts:

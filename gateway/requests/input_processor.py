@@ -1,4 +1,4 @@
-"""Turns a validated request into tokenized prompts and choices, by the rules of one model revision."""
+"""Tokenizes a validated request for one model, and builds the state of each of its outputs (choices)."""
 
 import hashlib
 import json
@@ -26,7 +26,10 @@ from kvstore.keys import salt_digest
 
 
 def length_limits(request: GenerationRequest, max_model_len: int, clamp_max_tokens: bool) -> LengthLimits:
-    """Return the limits on a request's prompts. `clamp_max_tokens` lowers too large a `max_tokens` to fit."""
+    """Return the checks that make a request's prompts and `max_tokens` fit the model's context length.
+
+    With `clamp_max_tokens`, a `max_tokens` that does not fit is lowered instead of being rejected.
+    """
 
     def reply_tokens(prompt_length: int) -> int:
         return resolve_max_tokens(request, prompt_length, max_model_len, clamp_max_tokens)
@@ -35,7 +38,7 @@ def length_limits(request: GenerationRequest, max_model_len: int, clamp_max_toke
 
 
 class InputProcessor:
-    """Renders and tokenizes a revision's prompts, and builds their choices with sampling parameters."""
+    """Prepares requests for one model revision: renders and tokenizes prompts, and resolves sampling."""
 
     def __init__(self, model: Model, prompts: PromptBuilder, defaults: GenerationDefaults) -> None:
         self._architecture, self._defaults = model.architecture, defaults
@@ -49,9 +52,10 @@ class InputProcessor:
 
     @cached_property
     def tokenizer_fingerprint(self) -> bytes:
-        """A digest of what token ids and image spans mean. The first access is slow, and belongs in a thread.
+        """A hash of the model's vocabulary and of how it turns images into tokens.
 
-        Revisions with the same digest can compute each other's prompts and continue each other's replies.
+        Two revisions of a model with the same hash interpret token ids alike, so one can run a prompt or
+        continue a reply that was tokenized for the other. The first access is slow, so make it in a thread.
         """
         architecture, layout, tokenizer = self._architecture, self._layout, self._tokenizer
         meanings: list[object] = [tokenizer.token_bytes(i).hex() for i in range(architecture.vocab_size)]
@@ -64,7 +68,11 @@ class InputProcessor:
     async def render(
         self, request: GenerationRequest, permit: TenantPermit, limits: LengthLimits | None = None
     ) -> list[Prompt]:
-        """Return the request's prompts as tokens. Without `limits` they may be empty, and need not fit."""
+        """Apply the chat template where needed, tokenize the request's prompts, and return them.
+
+        With `limits`, a prompt that is empty or too long for the context raises RequestError. Without
+        `limits`, as for /tokenize, such prompts are allowed. `permit` runs slow work in the tenant's threads.
+        """
         sources = [with_response_format(source, request.output_format) for source in request.prompts]
         prompts = await self.prompts.build(sources, permit, limits, salt_digest(request.cache_salt))
         if limits and not all(prompt.token_ids for prompt in prompts):
@@ -79,7 +87,12 @@ class InputProcessor:
         limits: LengthLimits,
         priority: int,
     ) -> list[Choice]:
-        """Return `n` choices for each prompt. They share that prompt, and all share one `Constraints`."""
+        """Create the request's output sequences: `request.n` `Choice` objects for each tokenized prompt.
+
+        Each choice gets its own sampling parameters and detokenizer. The grammar, logit bias and stop token
+        ids are built once and shared by all. `permit` limits the tenant's grammar compilations, and `limits`
+        sets each choice's `max_tokens`.
+        """
         # The output plan depends on the prompt only in a chat, and a chat is its request's only prompt.
         plan = await self._planner.plan(request, request.prompts[0], prompts[0], permit)
         settings = resolve_sampling(

@@ -99,7 +99,10 @@ class JsonReader:
         )
 
     def count(self, data: str, param: str) -> None:
-        """Count the values of JSON text that is parsed elsewhere. Raises RequestError past MAX_VALUES."""
+        """Add the values in the JSON text `data` to the request's total, without parsing the text.
+
+        Raises RequestError, naming the field `param`, if the total exceeds MAX_VALUES.
+        """
         for _, outline, _ in _outlines(data):
             self._add(outline, param)
 
@@ -111,7 +114,7 @@ class JsonReader:
 
 
 def _min_characters(piece: bytes) -> int:
-    """Return a lower bound on the number of characters that a slice from inside a JSON string decodes to."""
+    """Return a lower bound on the decoded length of `piece`, a run of raw bytes inside a JSON string."""
     # `\n` and `\\` are one character each. `\uXXXX` counts as none, since it may be half of one.
     # The slice may also begin inside an escape.
     escaping = piece.count(b"\\") - piece.count(b"\\\\") + 5 * piece.count(b"\\u") + 6
@@ -119,10 +122,11 @@ def _min_characters(piece: bytes) -> int:
 
 
 def _outlines(data: bytes | str) -> Iterator[tuple[bytes, bytes, list[bytes]]]:
-    """Yield each slice of `data`, with the slice's outline and the strings that end in the slice.
+    """Split JSON text into fixed-size slices, and yield (slice, outline, strings) for each.
 
-    The outline is the slice with each string reduced to one quotation mark, each digit replaced by 0, and
-    each exponent's letter replaced by a point.
+    The outline shows only the slice's structure, so that values can be counted without parsing: each string
+    is reduced to one quotation mark, each digit is replaced by 0, and each exponent's letter by a point.
+    `strings` lists the JSON strings that end in the slice.
     """
     carried = b""  # The opening quote of an unfinished string, and the backslash of an unfinished escape.
     for start in range(0, len(data), _SLICE_BYTES):

@@ -76,7 +76,10 @@ class ObjectCounter:
 
 
 def size_limit(field: str, kind: type) -> int:
-    """Return the maximum characters, items or keys of a `str`, `list` or `dict` in the field of this name."""
+    """Return the maximum length of a value of the type `kind` in the request field named `field`.
+
+    The length is in characters for `str`, items for `list`, and keys for `dict`.
+    """
     return _LIMITS[kind].get(field, _DEFAULT_LIMITS[kind])
 
 
@@ -86,13 +89,16 @@ def over_limit(kind: type, limit: int) -> str:
 
 
 def invalid_field(param: str, reason: str) -> RequestError:
-    """Return the error for the field at the path `param`, which is empty for the request as a whole."""
+    """Return a RequestError that says why a field is invalid.
+
+    `param` is the field's path, or "" if the request's body as a whole is at fault.
+    """
     subject = f"`{param}`" if param else "The body"
     return RequestError(f"{subject} is not valid. {reason}.", param=param or None)
 
 
 def check_echoed_length(length: int) -> None:
-    """Reject a request whose choices would together echo `length` characters, if that is over the limit."""
+    """Raise RequestError if `length`, the characters of prompt text that `echo` repeats, is too large."""
     if length > MAX_ECHOED_LENGTH:
         raise RequestError(
             f"With `echo`, `n` x the prompts' characters may be at most {MAX_ECHOED_LENGTH:,}. "
@@ -102,6 +108,9 @@ def check_echoed_length(length: int) -> None:
 
 
 def check_size(field: str, value: object) -> None:
-    """Reject a string, list or map that is over the limit of `field`. Use it where no type is fixed."""
+    """Raise RequestError if `value` is a string, list or dict that is too long for the field named `field`.
+
+    Use this for a field that accepts several types, and so gets no size limit from its schema.
+    """
     if isinstance(value, str | list | dict) and len(value) > (limit := size_limit(field, type(value))):
         raise invalid_field(field, over_limit(type(value), limit))

@@ -26,7 +26,10 @@ _PROMPT_TAIL_TOKENS = 48
 
 @dataclass(frozen=True)
 class OutputPlan:
-    """Describes how the gateway parses a request's output, and what the workers must enforce on it."""
+    """Holds how one request's output is handled: reasoning and tool-call parsing, grammar, and stops.
+
+    The gateway applies the parser and the stop strings. Workers enforce the grammar and reasoning budget.
+    """
 
     # The set-up of the reasoning and tool-call parser. None if the whole output is plain text.
     expected: ParserConfig | None
@@ -43,7 +46,7 @@ class OutputPlan:
 
 
 class OutputPlanner:
-    """Builds the `OutputPlan` of each request to one model, from its tool-call and reasoning formats."""
+    """Decides how each request's output is parsed and constrained, given one model's chat format."""
 
     def __init__(
         self, tokenizer: Tokenizer, chat_format: ChatFormat | None, grammars: GrammarCompiler
@@ -58,10 +61,12 @@ class OutputPlanner:
     async def plan(
         self, request: GenerationRequest, source: PromptSource, prompt: Prompt, permit: TenantPermit
     ) -> OutputPlan:
-        """Return the output plan of a request, compiling its grammar if it needs one.
+        """Return a request's output parser settings, grammar and stop conditions.
 
-        `prompt` is the rendered form of `source`, which has therefore been validated. Raises RequestError if
-        the request's options conflict, or if its grammar does not compile.
+        Compiles the grammar, if there is one. `source` is the client's chat or text, and `prompt` is its
+        tokenized form, so `source` is known to be valid. `permit` limits the tenant's threads and
+        compilations. Raises RequestError if the request's options conflict, or if its grammar does not
+        compile.
         """
         output = request.output_format
         is_exact = output is not None and not output.kind.startswith("json")
@@ -131,7 +136,10 @@ class OutputPlanner:
         return "inside" if self._reasoning.is_implicit else "before"
 
     def _with_tools(self, expected: ParserConfig, chat: Chat) -> tuple[ParserConfig, dict[str, str]]:
-        """Return `expected` with the chat's callable tools, and the path of each tool's schema, by name."""
+        """Return a copy of the parser settings `expected`, set up for the tools that the chat may call.
+
+        The second result maps each tool's name to the path of its schema in the request, for error messages.
+        """
         if self._call_format is None:
             raise RequestError(
                 "Daybreak does not know how this model writes tool calls. Leave `tools` out, or name its "
@@ -153,7 +161,11 @@ class OutputPlanner:
         ), params
 
     def _reasoning_budget(self, tokens: int | None, expected: ParserConfig) -> ReasoningBudget | None:
-        """Return the message that limits reasoning to `tokens`, or None if there is nothing to limit."""
+        """Return the `ReasoningBudget` that makes workers end the model's reasoning after `tokens` tokens.
+
+        Returns None if `tokens` is None, or if the parser settings `expected` say that no reasoning will
+        follow.
+        """
         if tokens is None or not expected.reasoning_format or expected.reasoning_state == "after":
             return None
         return ReasoningBudget(
@@ -175,7 +187,10 @@ def with_response_format(source: PromptSource, output: OutputFormat | None) -> P
 
 
 def _grammar_part(output: OutputFormat) -> OutputConstraint:
-    """Validate an output format, and return it as the part of the grammar for the reply's text."""
+    """Validate a structured output format, and return it as the constraint on the reply's answer text.
+
+    The constraint becomes one subgrammar of the whole reply's grammar, beside reasoning and tool calls.
+    """
     kind, value, param = output.kind, output.value, output.param
     if kind == "json_object":
         return OutputConstraint("json_schema", {"type": "object"}, param)

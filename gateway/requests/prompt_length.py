@@ -21,7 +21,8 @@ from daybreak_core.errors import RequestError
 from daybreak_core.text import well_formed
 from daybreak_core.tokenizer.tokenizer import WORD_END, Tokenizer
 
-# A thread gives up the GIL, or sees a cancellation, only between calls into C. Each gets at maxima this much.
+# The most characters or tokens that are passed to one call into C. A thread gives up the GIL, or sees a
+# cancellation, only between such calls.
 SLICE_SIZE = 32_768
 # A JSON escape such as \u4e2d is this many times as long as the character that a template may show for it.
 JSON_ESCAPE_LENGTH = 6
@@ -29,8 +30,8 @@ JSON_ESCAPE_LENGTH = 6
 SAMPLE_SIZE, SAMPLE_SPACING = 128, 8192
 # A prompt is tokenized whole unless its estimate is more than this many times the limit.
 ESTIMATE_MARGIN = 1.5
-# The characters that may pass without a word end: this many, or twice the tokens allowed if that is more.
-# Chinese has no word ends, and at maxima about two characters a token.
+# The longest run of characters without a word end. Twice the token limit is allowed if that is more.
+# Chinese has no word ends, and at most about two characters per token.
 MAX_RUN_LENGTH = 2**21
 
 _WORD_BYTES = (string.ascii_letters + string.digits).encode()
@@ -41,7 +42,7 @@ _TOOL = {"type": "function", "function": {"name": "a", "description": "A.", "par
 
 
 class PromptCosts:
-    """Gives lower bounds on the tokens that parts of a prompt take, for one tokenizer and chat format."""
+    """Computes cheap lower bounds on a prompt's token count, for one tokenizer and chat template."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, chat_format: ChatFormat | None) -> None:
         self.tokenizer, self._chat_format = tokenizer, chat_format
@@ -69,21 +70,26 @@ class PromptCosts:
         }
 
     def word_ends(self, text: str) -> int:
-        """Count the places in a text where a token must end, about a hundred times as fast as tokenizing."""
+        """Return a lower bound on a text's tokens, by counting the word ends that no token can span.
+
+        This is about a hundred times as fast as tokenizing.
+        """
         return text.encode(errors="replace").translate(self._byte_classes).count(b"a ")
 
     def tokens_by_character(self, text: str) -> NDArray[np.float64]:
-        """Return, by byte, the fewest tokens that can hold all its occurrences in a text.
+        """Return 256 lower bounds on a text's token count, one for each byte value.
 
-        This catches a text without word ends, such as one letter repeated a million times.
+        Each bound is the byte's count in the text, divided by the most times that the byte occurs in one
+        token. This catches a text without word ends, such as one letter repeated a million times.
         """
         data = np.frombuffer(text.encode(errors="replace").lower(), np.uint8)
         return np.bincount(data, minlength=256) / self._max_per_token
 
     def _tokens_per_message(self, role: str, tools: Sequence[Json]) -> int:
-        """Return the tokens that the chat template adds for an empty message after one of the same role.
+        """Return the fewest tokens that the chat template adds for one message of `role`, besides its text.
 
-        That is the cheapest case, because a template may merge such messages.
+        Measures an empty message that follows another of the same role. That is the cheapest case, because a
+        template may merge such messages.
         """
         repeated = Message(role, (), tool_call_id="call00001" if role == "tool" else None)
         try:
@@ -93,7 +99,10 @@ class PromptCosts:
         return max(more - fewer, 0)
 
     def _shows_whole_tools(self) -> bool:
-        """Render a tool with a word deep inside its schema, and look for that word in the prompt."""
+        """Return whether the chat template puts a tool's whole JSON schema in the prompt, and not a summary.
+
+        The test renders a tool with a marker word deep inside its schema, and looks for that word.
+        """
         try:
             return "probeword" in self.tokenizer.decode(self._encode([_QUESTION], [_TOOL]))
         except RequestError:
@@ -119,7 +128,10 @@ def _max_per_token(tokens: Sequence[bytes]) -> NDArray[np.float64]:
 
 @dataclass
 class LengthCheck:
-    """Counts the fewest tokens that one prompt can have, and raises RequestError above `max_tokens`."""
+    """Rejects an overlong prompt early, by keeping a lower bound on its token count as text is added.
+
+    The `add_*` methods raise RequestError as soon as the bound exceeds `max_tokens`.
+    """
 
     costs: PromptCosts
     max_tokens: int
@@ -139,7 +151,10 @@ class LengthCheck:
         self._check(self.tokens)
 
     def add_text(self, text: str, weight: float = 1) -> None:
-        """Count a text without tokenizing it. `weight` is the least part of it that reaches the prompt."""
+        """Add a text to the lower bound on the prompt's token count, without tokenizing the text.
+
+        `weight` is the smallest fraction of the text that the chat template could put in the prompt.
+        """
         self._tokens_by_size += weight * len(text) / self.costs.tokenizer.max_token_length
         self._check(self._tokens_by_size)
         if weight == 1:
@@ -151,7 +166,10 @@ class LengthCheck:
                 self._check(self._tokens_by_character.max())
 
     def add_chat(self, chat: Chat) -> None:
-        """Count what every template shows of a chat, without rendering it. Templates may trim each text."""
+        """Add a chat to the lower bound on the prompt's token count, without applying the chat template.
+
+        Leaves out what a template may drop, such as earlier reasoning and the whitespace around each text.
+        """
         self.add_tokens(sum(self.costs.tokens_per_message.get(m.role, 0) for m in chat.messages))
         for message in chat.messages:
             texts = [part for part in message.parts if isinstance(part, str)]
@@ -169,10 +187,11 @@ class LengthCheck:
                 self.add_text(json.dumps(tool["function"], ensure_ascii=False), 1 / 2)
 
     def add_final_text(self, text: str) -> None:
-        """Count a text that is about to be tokenized whole.
+        """Add rendered prompt text to the lower bound on the token count, just before the text is tokenized.
 
-        If samples suggest that the prompt is far too long, the text is tokenized in slices until that is
-        certain. A prompt that fits pays only for the samples.
+        A few short samples are tokenized to estimate the length. If the estimate is far over the limit, the
+        text is tokenized slice by slice, and RequestError is raised once the limit is certainly exceeded. A
+        prompt that fits pays only for the samples.
         """
         counted, tokenizer = self.tokens, self.costs.tokenizer
         self.add_text(text)
@@ -184,7 +203,10 @@ class LengthCheck:
             self.tokens = max(self.tokens, counted)
 
     def _seems_too_long(self, text: str) -> bool:
-        """Add a text to the estimate of the prompt's length, and tell whether that is far over the limit."""
+        """Return whether the prompt's estimated token count is far over the limit once `text` is added.
+
+        The estimate comes from tokenizing short samples at random places, and accumulates across calls.
+        """
         while self._estimated_tokens <= ESTIMATE_MARGIN * self.max_tokens:
             if self._next_sample >= len(text):
                 self._next_sample -= len(text)  # A chat format may give its prompt as many texts.
@@ -197,7 +219,10 @@ class LengthCheck:
         return True
 
     def _check_runs(self, text: str) -> None:
-        """Refuse a text with too long a run without a word end, which would be tokenized in a single call."""
+        """Raise RequestError if `text` has millions of consecutive characters without a word boundary.
+
+        Such a run cannot be tokenized in chunks, so it would take one very long tokenizer call.
+        """
         limit = max(MAX_RUN_LENGTH, 2 * self.max_tokens)
         if len(text) <= limit:
             return

@@ -38,7 +38,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class LengthLimits:
-    """Holds the context length, and the checks by which a request's prompts must fit it."""
+    """Holds the model's context length, and the callbacks that reject a request's overlong prompts."""
 
     max_model_len: int
     # Takes a prompt's length, and returns how many tokens its reply may have. Raises RequestError if too few.
@@ -49,7 +49,7 @@ class LengthLimits:
 
 @dataclass(frozen=True)
 class PromptImage:
-    """Describes one image of a prompt, which takes `length` tokens from index `offset`."""
+    """Describes one image of a prompt, whose placeholder tokens are `token_ids[offset : offset + length]`."""
 
     part: ImagePart
     digest: bytes
@@ -60,7 +60,7 @@ class PromptImage:
 
 @dataclass(frozen=True)
 class Prompt:
-    """Holds one tokenized prompt with its images. All the choices of the prompt share it."""
+    """Holds one tokenized prompt with its images. All `n` outputs for the prompt share this object."""
 
     token_ids: Sequence[int]
     images: Sequence[PromptImage] = ()
@@ -105,9 +105,11 @@ class PromptBuilder:
         limits: LengthLimits | None = None,
         cache_salt: bytes = b"",
     ) -> list[Prompt]:
-        """Build a prompt for each source. Without `limits`, a prompt need not fit the model.
+        """Turn each of `sources` (a chat, a text or token ids) into a tokenized `Prompt`.
 
-        Long texts and all images are worked on in one of the tenant's threads, so other streams keep flowing.
+        With `limits`, a prompt that does not fit the context length raises RequestError. Long texts and all
+        images are processed in a thread, so that they do not stall other streams. `permit` counts that thread
+        against the tenant's limit.
         """
         work = partial(self._build_all, sources, limits, cache_salt)
         chats = [source for source in sources if isinstance(source, Chat)]
@@ -119,7 +121,10 @@ class PromptBuilder:
     def _build_all(
         self, sources: Sequence[PromptSource], limits: LengthLimits | None, cache_salt: bytes
     ) -> list[Prompt]:
-        """Build all prompts, doing the cheap checks and the longest prompt first, to fail early."""
+        """Tokenize all `sources` in the calling thread, and return the prompts in the same order.
+
+        The cheap length checks run first, and then the longest prompt, so that a bad request fails early.
+        """
         sources = [self._checked_chat(each) if isinstance(each, Chat) else each for each in sources]
         lengths: list[float] = []  # Each is a lower bound until its prompt is built.
         check_total = limits.check_total if limits else lambda _: None
@@ -134,7 +139,10 @@ class PromptBuilder:
         return [prompts[index] for index in range(len(sources))]
 
     def _fewest_prompt_tokens(self, source: PromptSource, limits: LengthLimits | None) -> float:
-        """Return a lower bound on a prompt's length without tokenizing it. Refuse it if that is too long."""
+        """Return a lower bound on a prompt's token count, without tokenizing the prompt.
+
+        Raises RequestError if the bound already exceeds the limit.
+        """
         length = self._length_check(source, limits)
         if isinstance(source, Chat):
             length.add_chat(source)
@@ -200,9 +208,9 @@ class PromptBuilder:
         return self._with_images(encoded, limits) if chat.images() else Prompt(encoded.token_ids)
 
     def _with_images(self, encoded: EncodedChat, limits: LengthLimits | None) -> Prompt:
-        """Return the prompt with each image's placeholder token expanded into that image's tokens.
+        """Return the prompt with each image's one placeholder token expanded to all of that image's tokens.
 
-        Only the chat format can have written a placeholder. A client's text cannot.
+        Every placeholder comes from the chat template, since a client's text cannot produce that token.
         """
         token_ids, parts = encoded.token_ids, encoded.images
         image_token_id = self._model.architecture.image_token_id
@@ -229,27 +237,36 @@ class PromptBuilder:
         return Prompt(expanded + token_ids[start:], images)
 
     def _fewest_tokens(self, part: ImagePart) -> int:
-        """Count an image's tokens in its cheaper orientation, since a PNG may state that after its pixels."""
+        """Return a lower bound on an image's token count from its header, without decoding the pixels.
+
+        Both orientations are tried, because a PNG may store its rotation after the pixel data.
+        """
         if part.detail not in ("auto", "high", "original", "low"):
             raise _chat_error(f"It has `detail` {quoted(part.detail)}. Give auto, high or low.")
         width, height = stored_size(part.data)
         return min(len(self._lay_out(size, part.detail)[1]) for size in ((width, height), (height, width)))
 
     def _decode(self, part: ImagePart) -> tuple[tuple[int, int], bytes]:
-        """Return an image's upright size and its digest. Its pixels are freed before the next is decoded."""
+        """Decode an image, and return its (width, height) after EXIF rotation and its content hash.
+
+        The pixels are not kept, so only one decoded image of a prompt is in memory at a time.
+        """
         assert self._layout is not None
         image = decode_image(part.data)
         return image.size, self._layout.digest(image, part.detail)
 
     def _lay_out(self, size: tuple[int, int], detail: str) -> tuple[tuple[int, ...], list[int]]:
-        """Return the grid and the tokens of an image of this width and height."""
+        """Return an image's grid of patches or tiles, and its token ids. `size` is (width, height)."""
         assert self._layout is not None and self.chat_format is not None
         grid = self._layout.grid(size, detail)
         return grid, self.chat_format.wrap_image_tokens(self._layout.tokens(grid, self.tokenizer), size)
 
 
 def _for_each_image(parts: Sequence[ImagePart], work: Callable[[ImagePart], T]) -> list[T]:
-    """Map `work` over images, once for each distinct one. An error says which image it is about."""
+    """Return `work(image)` for each image in `parts`, computing the result only once for duplicates.
+
+    A RequestError from `work` is raised again with the image's number in its message.
+    """
     results: dict[ImagePart, T] = {}
     for number, part in enumerate(parts, 1):
         try:
@@ -261,14 +278,14 @@ def _for_each_image(parts: Sequence[ImagePart], work: Callable[[ImagePart], T]) 
 
 
 def _size(source: PromptSource) -> int:
-    """Return a source's characters or tokens. A message counts even when it is empty."""
+    """Return a prompt's rough size, in characters of text or in token ids. Each chat message adds 16."""
     if isinstance(source, Chat):
         return sum(16 + sum(map(len, message.texts())) for message in source.messages)
     return len(source.text if isinstance(source, TextPrompt) else source.token_ids)
 
 
 def _has_extras(chat: Chat) -> bool:
-    """Tell whether anything besides the messages may reach the prompt."""
+    """Return whether the chat has more than messages to render: tools, template arguments or a format."""
     return bool(chat.tools or chat.template_kwargs or chat.response_format)
 
 

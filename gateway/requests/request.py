@@ -61,7 +61,10 @@ class OutputFormat:
 
 
 def _with_sampling_fields(cls: type[T]) -> type[T]:
-    """Add a field that defaults to None for each sampling parameter that the class does not list itself."""
+    """Add an optional field to the class `cls` for each sampling parameter that it does not declare.
+
+    Apply this decorator before `dataclass`. The added fields default to None.
+    """
     for name, parameter in PARAMETERS.items():
         if name not in cls.__annotations__:
             cls.__annotations__[name] = parameter.type | None
@@ -117,7 +120,10 @@ def check_token_ids(name: str, token_ids: Collection[int], vocab_size: int) -> N
 
 
 def check_request(request: GenerationRequest, vocab_size: int) -> None:
-    """Check a request's numeric ranges, token ids and number of choices, none of which need tokenizing."""
+    """Run the checks that need no tokenizer, and raise RequestError if the request fails one.
+
+    Checks numeric ranges, the ids in `stop_token_ids` and `logit_bias`, and the total number of outputs.
+    """
     for name, (low, high) in RANGES.items():
         value = getattr(request, name)
         for number in value.values() if isinstance(value, Mapping) else (value,):
@@ -175,10 +181,11 @@ def resolve_max_tokens(
 
 
 def resolve_sampling(request: GenerationRequest, defaults: GenerationDefaults) -> Sampling:
-    """Return the `Sampling` message that all choices of a request share, with every default filled in.
+    """Return a request's sampling parameters as a `Sampling` message, with every default filled in.
 
-    A parameter that the request leaves out comes from the model's `defaults`, or else from its declaration.
-    The caller sets `choice` and `max_tokens` for each choice.
+    A parameter that the request leaves out comes from the model's `defaults`, or else from the built-in
+    default in `daybreak_core.sampling_params`. The caller sets the `choice` index and `max_tokens` for each
+    of the request's outputs.
     """
     values: dict[str, Any] = {}
     for name, parameter in PARAMETERS.items():

@@ -110,7 +110,7 @@ class ToolUseBlock(Body):
 
 
 class ToolResultBlock(Body):
-    """Holds the result of the tool call `tool_use_id`. `is_error` puts "Error: " in front of it."""
+    """Holds the result of an earlier tool call. With `is_error`, the model sees "Error: " before it."""
 
     unsupported: ClassVar[UnsupportedOptions] = MEDIA_FIELDS
     remedies: ClassVar[dict[str, str]] = _MEDIA_REMEDIES
@@ -147,7 +147,11 @@ class InputMessage(Body):
     content: Annotated[Sequence[str | ContentBlock], text_or_list(ContentBlock)] = ()
 
     def to_messages(self) -> Iterator[Message]:
-        """Yield chat messages: one for each run of texts, images and documents, and one per other block."""
+        """Convert this Anthropic message to one or more of the gateway's chat messages.
+
+        Consecutive text, image and document blocks become one message. Every other block, such as a tool call
+        or a tool result, becomes a message of its own.
+        """
         parts: list[str | ImagePart] = []
         for block in self.content:
             if isinstance(block, str | TextBlock | ImageBlock | DocumentBlock):

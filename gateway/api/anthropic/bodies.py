@@ -39,7 +39,7 @@ class CustomTool(Body):
 
 
 class MessageToolChoice(Body):
-    """Says whether the model may or must call tools. The type `tool` forces the one in `name`."""
+    """Says whether the model may or must call tools. With the type `tool`, it must call the tool `name`."""
 
     type: Literal["auto", "none", "any", "tool"]
     name: str | None = None
@@ -62,7 +62,10 @@ class OutputConfig(FormatHolder):
 
 
 class MessageBody(GenerationBody):
-    """Asks for the assistant's next message. If the last message is the assistant's, it is continued."""
+    """Holds a /v1/messages request, which asks for the assistant's next message.
+
+    If the conversation ends with an assistant message, the model continues that message.
+    """
 
     unsupported: ClassVar[UnsupportedOptions] = {
         **UNSUPPORTED_IN_CHATS,

@@ -29,7 +29,7 @@ SIGNATURE = "unsigned"
 
 
 class MessageReply(BlockReply[MessageBody]):
-    """Encodes the reply of /v1/messages."""
+    """Encodes generated output as a /v1/messages response: one JSON message, or server-sent events."""
 
     def opening(self) -> str:
         usage = {**self._usage(), "output_tokens": 0, "output_tokens_details": None}
@@ -62,7 +62,7 @@ class MessageReply(BlockReply[MessageBody]):
         }
 
     def _stop(self) -> schemas.StopFields:
-        """Return the stop reason and stop sequence of the choice, which must have finished."""
+        """Return Anthropic's `stop_reason` and `stop_sequence` fields. Generation must have ended."""
         last = self._final_delta
         assert last is not None
         reason = STOP_REASONS[str(last.finish_reason)]

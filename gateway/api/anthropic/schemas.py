@@ -44,7 +44,11 @@ class ThinkingTokens(TypedDict):
 
 
 class MessageUsage(TypedDict):
-    """Counts the tokens of a request and its reply. The three input counts add up to the prompt's length."""
+    """Counts the tokens of a request and its reply.
+
+    The prompt's length is the sum of `input_tokens`, `cache_read_input_tokens` and
+    `cache_creation_input_tokens`.
+    """
 
     input_tokens: int
     cache_read_input_tokens: int
@@ -64,14 +68,14 @@ class MessageFields(TypedDict):
 
 
 class StopFields(TypedDict):
-    """Says why a message ended, and at which of the request's `stop_sequences`, if at one."""
+    """Says why a message ended and, if a stop sequence ended it, which one."""
 
     stop_reason: StopReason
     stop_sequence: str | None
 
 
 class AnthropicMessage(MessageFields, StopFields):
-    """Answers a Messages request that is not streamed."""
+    """Holds the JSON response to a /v1/messages request that is not streamed."""
 
     content: list[OutputContent]
     usage: MessageUsage

@@ -1,1 +1,5 @@
-"""Implements the public gRPC API: `server` has the methods, `limits` parses, and `messages` converts."""
+"""Implements the public gRPC API.
+
+`server` implements the RPC methods. `limits` checks the size of a serialized request and parses it.
+`messages` converts between protobuf messages and the gateway's own types.
+"""

@@ -54,7 +54,10 @@ class _Field:
 
 
 class _InvalidFieldError(Exception):
-    """Reports an invalid field. Each enclosing message prepends its own field's name to `path`."""
+    """Raised for a protobuf field that has the wrong type or is too large.
+
+    As the error propagates out of nested messages, each level prepends its field name to `path`.
+    """
 
     def __init__(self, reason: str, path: str = "") -> None:
         self.reason, self.path = reason, path
@@ -81,9 +84,11 @@ def _check_message(
     counts: dict[_Field, int],
     objects: ObjectCounter,
 ) -> int:
-    """Check the message in `data[at:end]`, and return how many more fields the request may have.
+    """Check the field types and sizes of the serialized message in `data[at:end]`, recursively.
 
-    `counts` holds the number of items seen so far in each repeated field, and is updated.
+    `fields_left` is how many more fields the whole request may contain, and the return value is that number
+    less the fields seen here. `counts` (the items so far in each repeated field) and `objects` (the nested
+    messages so far) are updated in place. Raises _InvalidFieldError for a bad field.
     """
     fields = _fields_of(descriptor)
     while at < end:

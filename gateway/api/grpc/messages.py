@@ -1,4 +1,4 @@
-"""Converts inference.proto's requests to the gateway's, and the gateway's deltas to its responses."""
+"""Converts gRPC requests to `GenerationRequest`s, and generated output to gRPC responses."""
 
 from typing import Any, get_args
 

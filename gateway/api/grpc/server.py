@@ -42,9 +42,9 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class GrpcServer(grpc.aio.ServerInterceptor):
-    """Owns the public gRPC server, and checks the API key of every call but health checks.
+    """Owns the public gRPC server, and checks the API key of every call except health checks.
 
-    It is created before the model is read, so that a taken port is found at once.
+    The server is created before the model is loaded, so that start-up fails early if the port is in use.
     """
 
     _gateway: Gateway
@@ -63,9 +63,11 @@ class GrpcServer(grpc.aio.ServerInterceptor):
         await self.server.start()
 
     async def report_health(self) -> NoReturn:
-        """Keep the Inference service's health status equal to that of REST's /ready, until cancelled.
+        """Keep the gRPC health check up to date as the gateway's readiness changes. Runs until cancelled.
 
-        The status of the whole server, under the empty name, is always SERVING, like /health.
+        The Inference service is SERVING exactly when REST's /ready would succeed: the needed workers are
+        ready and the gateway is not draining. The server-wide status (the empty service name) is always
+        SERVING, like /health.
         """
         catalog, statuses = self._gateway.catalog, health_pb2.HealthCheckResponse
         while True:
@@ -90,7 +92,10 @@ class GrpcServer(grpc.aio.ServerInterceptor):
 
 
 class _Inference:
-    """Implements the service's methods. Each takes its request as bytes, to check the size before parsing."""
+    """Implements the RPC methods of the `daybreak.v1.Inference` service.
+
+    Each method receives its request as raw bytes, so that size limits can be checked before parsing.
+    """
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
@@ -155,9 +160,12 @@ class _Inference:
 
     @contextlib.asynccontextmanager
     async def _serving(self, context: Context, data: bytes) -> AsyncIterator[TenantPermit]:
-        """Authenticate the call, count it and its `data` against the tenant, and turn errors into statuses.
+        """Wrap one RPC: authenticate it, apply tenant limits, and map errors to gRPC statuses.
 
-        A failure has an error code in its trailers, by which a client tells it from a broken connection.
+        The call and the bytes of its serialized request, `data`, count against the tenant's limits until the
+        block exits. Yields the `TenantPermit`, through which the call uses the tenant's threads. A failed
+        call gets an error code in its trailing metadata, so that a client can tell a server error from a
+        broken connection.
         """
         caller = _identify(self._gateway, context.invocation_metadata())
         if caller is None:
@@ -187,9 +195,11 @@ class _Inference:
         journal: Journal | None,
         position: StreamPosition | None = None,
     ) -> None:
-        """Run a generation request, and write its deltas to the call.
+        """Run a generation request, and stream its output to the gRPC client.
 
-        Responses are written, not yielded: a cancelled generator would free its request only when collected.
+        `journal` is the saved record of a resumable stream, or None. When a stream is resumed, `position`
+        says how much output the client already has. Responses are sent with `context.write` and not yielded,
+        because a cancelled generator would free its request only when garbage-collected.
         """
         metadata = dict(iter(context.invocation_metadata() or ()))
         with RequestContext(

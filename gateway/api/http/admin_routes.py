@@ -1,4 +1,4 @@
-"""Defines the REST routes that need an admin key: /metrics, and those behind the operator's commands."""
+"""Defines the REST routes that need an admin key: /metrics, and the /admin routes that the CLI calls."""
 
 import asyncio
 from typing import Literal
@@ -30,7 +30,12 @@ class DrainBody(Body):
 
 
 class RolloutBody(Body):
-    """Describes one step of the rollout whose id is `id`."""
+    """Holds an /admin/rollout request: one step in moving a model's traffic to a new revision (version).
+
+    `id` identifies the rollout. The step `begin` makes `revision` the canary, and `force` switches all
+    traffic to it at once. `hold` keeps the rollout alive and sends the fraction `share` of new conversations
+    to the canary. `promote` and `roll_back` end the canary phase.
+    """
 
     step: Literal["begin", "force", "hold", "promote", "roll_back"]
     id: str = Field(pattern="^[0-9a-f]{16}$")
@@ -40,11 +45,15 @@ class RolloutBody(Body):
 
 
 def operator_routes(gateway: Gateway, settings: Settings) -> APIRouter:
-    """Return the router for /metrics and the /admin routes. The caller adds the check of the key."""
+    """Return the router for /metrics and the /admin routes. The caller must restrict it to admin keys."""
     routes, join_files = APIRouter(), JoinFileWriter(settings)
 
     async def check_may_change(request: Request) -> None:
-        """On a gateway without keys, raise 403 unless the client is its own user or root on this host."""
+        """Guard the admin routes that change the deployment, on a gateway that has no API keys.
+
+        Raises HTTP 403 unless the client runs on this host, as root or as the user who runs the gateway. Does
+        nothing if the gateway has keys, since the admin key has then been checked.
+        """
         if not gateway.keyring.is_open:
             return
         client, server = request.scope["client"], request.scope["server"]
@@ -70,7 +79,7 @@ def operator_routes(gateway: Gateway, settings: Settings) -> APIRouter:
 
     @routes.post("/admin/drain")
     async def drain(request: Request) -> Response:
-        """Tell one service to finish or move its requests and then exit. Internal: use `daybreak drain`."""
+        """Tell one service to finish or migrate its requests and exit. Internal: use `daybreak drain`."""
         await check_may_change(request)
         node, name = gateway.node, DrainBody.parse(await read_body(request, None)).id
         member = node.members.find(name)
@@ -90,7 +99,10 @@ def operator_routes(gateway: Gateway, settings: Settings) -> APIRouter:
 
     @routes.post("/admin/rollout")
     async def rollout(request: Request) -> Response:
-        """Carry out one step of a rollout, and report on it. Internal: use `daybreak rollout`."""
+        """Start, adjust, promote or roll back a model's canary rollout, and return the rollout's state.
+
+        Internal: use `daybreak rollout`.
+        """
         await check_may_change(request)
         body, rollouts = RolloutBody.parse(await read_body(request, None)), gateway.rollouts
         if not body.model and len(names := gateway.catalog.model_names()) > 1:
@@ -106,7 +118,10 @@ def operator_routes(gateway: Gateway, settings: Settings) -> APIRouter:
 
     @routes.post("/admin/join-file")
     async def write_join_file(request: Request) -> Response:
-        """Write a join token file, and return its path. Internal: use `daybreak serve --join`."""
+        """Write the secrets that a new worker needs to a short-lived private file, and return its path.
+
+        Internal: use `daybreak serve --join`.
+        """
         await check_may_change(request)
         if settings.role:
             raise RequestError(

@@ -43,7 +43,8 @@ from gateway.requests.request import check_token_ids
 from gateway.revisions.revision import Revision
 from gateway.streaming.positions import StreamPosition
 
-# The body class and the reply format of each generation API, by the name that a journal stores in `form`.
+# The body class and the reply format of each generation API, by the API's name. A resumable stream saves
+# that name in its journal's `form` field.
 FORMS: dict[str, tuple[type[GenerationBody], type[ReplyFormat[Any]]]] = {
     "chat": (ChatBody, ChatReply),
     "completion": (CompletionBody, CompletionReply),
@@ -131,9 +132,12 @@ def _probe_routes(gateway: Gateway) -> APIRouter:
 def _inference_routes(gateway: Gateway) -> APIRouter:
     routes = APIRouter()
 
-    async def answer(request: Request, form: str) -> Response:
-        """Read, parse and run a request to the generation API that `form` names."""
-        (body_type, reply_format), permit = FORMS[form], request.state.permit
+    async def answer(request: Request, api_name: str) -> Response:
+        """Read, parse and run a generation request, and return its response or event stream.
+
+        `api_name` selects the request and reply format: "chat", "completion", "response" or "message".
+        """
+        (body_type, reply_format), permit = FORMS[api_name], request.state.permit
         workers, revision = _chosen_workers(gateway, request)
         data = await read_body(request, permit)
         body, parsed = await _parse(request, data, body_type, body_type.to_request)
@@ -145,7 +149,7 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
             clamp_max_tokens=body.clamp_max_tokens,
             chosen_revision=request.state.chosen_revision or revision,
             chosen_workers=workers,
-            journal=gateway.journals.begin(permit.tenant.name, form, data) if parsed.resumable else None,
+            journal=gateway.journals.begin(permit.tenant.name, api_name, data) if parsed.resumable else None,
             trace=RequestTrace(request.headers, is_streamed=bool(body.stream)),
         )
         return await respond(gateway, request, context, body, reply_format)
@@ -170,7 +174,10 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
     async def resume_stream(
         name: str, request: Request, last_event_id: Annotated[str, Header()] = ""
     ) -> Response:
-        """Resume a stream. `name` is the `id` of a chat completion or a completion that was `resumable`."""
+        """Continue an interrupted stream after the event that the `Last-Event-ID` header names.
+
+        `name` is the `id` of a chat completion or a completion that was requested with `resumable`.
+        """
         permit, position = request.state.permit, StreamPosition.from_event_id(last_event_id)
         journal = await gateway.journals.find(permit.tenant.name, name.rpartition("-")[2])
         permit.grow(journal.size)
@@ -257,9 +264,10 @@ def _description_routes(gateway: Gateway, app: FastAPI) -> APIRouter:
 
 
 def _chosen_workers(gateway: Gateway, request: Request) -> tuple[frozenset[str], str]:
-    """Return the ids of the workers that the request's header names, and their revision.
+    """Return the worker ids that an admin's request asks to run on, and those workers' model revision.
 
-    The header is internal: `daybreak verify` uses it to name the workers that it tests.
+    The ids come from an internal header, with which `daybreak verify` targets the workers that it tests.
+    Without the header, the set and the revision are both empty.
     """
     revision = ""
     workers = frozenset(request.headers.get(WORKERS_HEADER, "").split())
@@ -273,7 +281,10 @@ def _chosen_workers(gateway: Gateway, request: Request) -> tuple[frozenset[str],
 
 
 async def _parse(request: Request, data: bytes, kind: type[B], convert: Callable[[B], T]) -> tuple[B, T]:
-    """Parse a body and convert it, in one of its tenant's threads if it is large."""
+    """Parse the JSON in `data` as the class `kind`, and return the body and `convert(body)`.
+
+    A large request is parsed in a thread, so that it does not block the event loop.
+    """
 
     def work() -> tuple[B, T]:
         body = kind.parse(data)
@@ -283,14 +294,14 @@ async def _parse(request: Request, data: bytes, kind: type[B], convert: Callable
 
 
 async def _in_thread(request: Request, work: Callable[[], T]) -> T:
-    """Run `work` in one of the tenant's threads, and stop it if the client leaves."""
+    """Run `work` in a thread, within the tenant's limit on threads. Cancel it if the client disconnects."""
     permit: TenantPermit = request.state.permit
     async with while_connected(request.receive):
         return await permit.run(work)
 
 
 def _error_response(request: Request, error: Exception) -> Response:
-    """Return the response for an error, in the shape and with the field names of the API that was called."""
+    """Convert an exception to an HTTP error response in the format of the API that the client called."""
     failure = Failure.of(error).renamed(getattr(request.state, "field_names", {}))
     if isinstance(error, HTTPException) and error.status_code in (404, 405):
         path = request.scope["path"]

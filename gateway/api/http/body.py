@@ -63,7 +63,11 @@ def _bound_fields(fields_schema: Any) -> None:
 
 
 def _bounded(schema: Any, field: str) -> Any:
-    """Return a copy of a core schema with size checks at every depth. Nested models add their own."""
+    """Return a copy of a pydantic core schema that limits the size of every string, list and map in it.
+
+    The limits are looked up by the field name `field`. Nested models are left unchanged, since each model
+    adds its own limits.
+    """
     if schema["type"] == "model" or _BOUNDED in schema.get("metadata", ()):
         return schema
     schema = schema | {key: _bounded(schema[key], field) for key in _INNER_SCHEMAS if key in schema}
@@ -93,7 +97,10 @@ def _bounded(schema: Any, field: str) -> Any:
 
 
 def _check_tag(name: str, value: Any) -> Any:
-    """Reject a union's discriminator unless it is a short string, since pydantic copies it into its error."""
+    """Return `value`, or raise ValueError if its union discriminator `value[name]` is not a short string.
+
+    Pydantic copies an unknown discriminator into its error message, which could otherwise be huge.
+    """
     tag = value.get(name, "") if isinstance(value, dict) else ""
     if not isinstance(tag, str) or len(tag) > _MAX_TAG_LENGTH:
         raise ValueError(f"Its `{name}` should be the name of a type")
@@ -121,7 +128,10 @@ class Body(BaseModel):
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler, /) -> CoreSchema:
-        """Return the model's pydantic schema, with size limits on its fields and `_prevalidator` in front."""
+        """Return the model's pydantic schema, extended with size limits and a check of the raw object.
+
+        The check is the function from `_prevalidator`, and runs before the fields are validated.
+        """
         schema = handler(source)
         model: Any = handler.resolve_ref_schema(schema)
         if model["type"] == "model" and model["schema"]["type"] == "model-fields":  # Not wrapped yet.
@@ -133,15 +143,20 @@ class Body(BaseModel):
 
     @classmethod
     def unsupported_options(cls) -> UnsupportedOptions:
-        """Return the options that this object rejects, each with the neutral values that it accepts."""
+        """Return the option names that this class rejects, each mapped to the values that are still accepted.
+
+        The accepted values are those that would have no effect, such as 1 for `best_of`.
+        """
         return cls.unsupported
 
     @classmethod
     def lacks_text(cls, values: dict[str, Any]) -> bool:
-        """Return whether to reject an object whose text field is empty or absent.
+        """Return whether the raw JSON object `values` must be rejected because its text is missing.
 
-        The object is rejected if its text came under another API's key. Otherwise an explicit null or "" is
-        an empty text, and an absent one is valid if the text is optional or another of `text_fields` is set.
+        Called only when the main text field, `cls.text_fields[0]`, is empty or absent. Returns True if the
+        client put the text under a wrong key, such as "text" in place of "content". Also returns True if the
+        field is absent, unless the text is optional or another of `text_fields` is set. An explicit null or
+        "" counts as a valid empty text.
         """
         if _mistaken_text_field(values):
             return True
@@ -151,9 +166,10 @@ class Body(BaseModel):
 
     @classmethod
     def _prevalidator(cls) -> Callable[[Any, core_schema.ValidationInfo], Any]:
-        """Return the function that checks a raw object and drops its nulls before pydantic validates it.
+        """Return the function that checks a raw JSON object and drops its nulls before pydantic validates it.
 
-        The function runs for each message and part of a long chat, so it loops over the keys only in C.
+        The function rejects too many keys, unsupported options and missing text. It runs for every message
+        and content part of a chat, so its usual path avoids Python loops over the keys.
         """
         unsupported = cls.unsupported_options()
         suspect_keys = frozenset((*unsupported, *cls.other_names))
@@ -217,7 +233,10 @@ def _first_error(error: ValidationError) -> tuple[str, str]:
 
 
 def _normalized(values: dict[str, Any]) -> dict[str, Any]:
-    """Return `values` without its nulls, and with 2.0 turned into 2, which is how JSON Schema reads it."""
+    """Return a copy of `values` with nulls dropped, and whole floats such as 2.0 turned into ints.
+
+    JSON Schema counts 2.0 as an integer, but pydantic's strict mode does not.
+    """
     return {
         name: int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
         for name, value in values.items()
@@ -226,7 +245,10 @@ def _normalized(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _mistaken_text_field(values: dict[str, Any]) -> str | None:
-    """Return the first non-empty key of `values` under which another API would keep the text, or None."""
+    """Return the key under which the client seems to have misplaced a message's text, or None.
+
+    This is the first non-empty key of `values` that other APIs use for text, such as "parts" or "value".
+    """
     for name, value in values.items():
         if name in MISTAKEN_TEXT_FIELDS and value not in _EMPTY:
             are_parts = name == "parts" and isinstance(value, list)
@@ -236,17 +258,18 @@ def _mistaken_text_field(values: dict[str, Any]) -> str | None:
 
 
 def _is_empty_part(part: object) -> bool:
-    """Return whether a part holds nothing but a type, as the AI SDK's {"type": "step-start"} does."""
+    """Return whether a content part is empty apart from its type, like {"type": "step-start"} (AI SDK)."""
     if isinstance(part, dict):
         return all(value in _EMPTY for key, value in part.items() if key != "type")
     return part in _EMPTY
 
 
 def _repeats(value: object, values: dict[str, Any], path: str) -> bool:
-    """Return whether `value` only repeats the field of `values` at the dotted `path`.
+    """Return whether `value` is a duplicate of the field at the dotted `path` in the object `values`.
 
-    An object is not compared with JSON text, since the text could be costly to parse. In that case `value`
-    counts as a repeat, unless the field is empty and `value` is not.
+    A client may send one option under two names, which is accepted if the two agree. If one is a dict and the
+    other is JSON text, they are not compared, since the text could be costly to parse. `value` then counts as
+    a duplicate, unless the field is empty and `value` is not.
     """
     original: object = values
     for name in path.split("."):
@@ -264,7 +287,10 @@ def unsupported_error(name: str, remedy: str) -> RequestError:
 
 
 def text_or_list(part: Any) -> GetPydanticSchema:
-    """Return an annotation for a list of strings and `part` objects. A bare string becomes a list of one."""
+    """Return a pydantic annotation for message content: a string, or a list of strings and `part` objects.
+
+    A bare string is parsed as a list with one item.
+    """
 
     def as_list(value: object, info: core_schema.ValidationInfo) -> object:
         if isinstance(value, list):
@@ -297,9 +323,10 @@ def text_or_list(part: Any) -> GetPydanticSchema:
 
 
 def text_or_object(kind: Any, key: str, text: Any = str) -> BeforeValidator:
-    """Return an annotation for a `kind` object that may also be a string, which is read as `{key: string}`.
+    """Return a pydantic annotation for a field of the class `kind` that also accepts a string shorthand.
 
-    `text` is the string's type in the OpenAPI document.
+    A string is parsed as the object `{key: string}`. `text` is the type that the OpenAPI document shows for
+    the string.
     """
     return BeforeValidator(
         lambda value: {key: value} if isinstance(value, str) else value, json_schema_input_type=text | kind
@@ -315,7 +342,10 @@ def documented_as(kind: Any) -> BeforeValidator:
 
 
 def validated_as(kind: Any) -> GetPydanticSchema:
-    """Return an annotation that validates a value as `kind`, but keeps the original with its key order."""
+    """Return a pydantic annotation that checks a value against the type `kind` without converting it.
+
+    The field keeps the client's raw JSON value, so the order of its keys is preserved.
+    """
 
     def keep(value: object, validate: core_schema.ValidatorFunctionWrapHandler) -> object:
         validate(value)

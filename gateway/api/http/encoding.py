@@ -18,9 +18,10 @@ encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 @dataclass(frozen=True)
 class EncodedList:
-    """Holds a list whose items are already encoded as JSON, so that several lists can share that work.
+    """Holds a list whose items are already encoded as JSON, so that a shared prefix is encoded only once.
 
-    Only `encode_long` can write one.
+    For example, the `n` choices of a completion all echo the same prompt logprobs. A value that contains an
+    `EncodedList` must be serialized with `encode_long`.
     """
 
     # Each slice is the JSON of up to SLICE_ITEMS items, separated by commas and without brackets.
@@ -59,7 +60,10 @@ def _pieces(value: object) -> Iterator[str]:
 
 
 def _separated(opening: str, items: Iterable[Iterable[str]], closing: str) -> Iterator[str]:
-    """Yield the pieces of each item, with commas between the items and the two brackets around them."""
+    """Yield the text fragments of a JSON array or object: `opening`, comma-separated items, and `closing`.
+
+    Each of `items` is itself an iterable of text fragments.
+    """
     yield opening
     for index, item in enumerate(items):
         if index:

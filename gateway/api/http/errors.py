@@ -27,7 +27,7 @@ ANTHROPIC_TYPES = {
 
 @dataclass(frozen=True)
 class Failure:
-    """Describes an error for a REST client, independently of the API whose shape it will be sent in."""
+    """Holds a REST error's status, message and code, and renders it in OpenAI's or Anthropic's format."""
 
     status: int
     message: str
@@ -37,7 +37,7 @@ class Failure:
 
     @classmethod
     def of(cls, error: Exception) -> Self:
-        """Return the description of an exception. An unexpected one becomes a 500 that reveals nothing."""
+        """Convert an exception to a `Failure`. An unexpected exception becomes a generic 500."""
         if isinstance(error, HTTPException):
             code = "invalid_api_key" if error.status_code == 401 else None
             return cls(error.status_code, error.detail, None, code, error.headers or {})
@@ -53,7 +53,10 @@ class Failure:
         return cls(status_of(error).http, str(error), getattr(error, "param", None), error.code, headers)
 
     def renamed(self, names: Mapping[str, str]) -> Self:
-        """Return a copy that calls request fields by one API's own names, which `names` maps them to."""
+        """Return a copy of the error in which request fields have the names that the client's API uses.
+
+        `names` maps the gateway's field names to the API's, such as "max_tokens" to "max_output_tokens".
+        """
         message = self.message
         for name, own in names.items():
             message = message.replace(f"`{name}`", f"`{own}`")
@@ -68,14 +71,17 @@ class Failure:
 
     def for_anthropic(self) -> Json:
         """Return the error body of Anthropic's API."""
-        # That API has no codes, so agents look for these words before they shorten a chat.
+        # Anthropic's API has no error codes, so agents look for these words to decide to shorten a chat.
         cue = "prompt is too long. " if self.code == "context_length_exceeded" else ""
         kind = ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
         error = {"message": cue + self.message, "type": kind, "param": self.param, "code": self.code}
         return {"type": "error", "error": error}
 
     def response(self, request: HTTPConnection) -> Response:
-        """Return the HTTP response, in Anthropic's shape if the request's path or headers are Anthropic's."""
+        """Return this error as an HTTP response: in Anthropic's format for its clients, otherwise OpenAI's.
+
+        An Anthropic client is recognized by a /v1/messages path or an `anthropic-version` header.
+        """
         is_anthropic = (
             request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
         )

@@ -52,7 +52,7 @@ GENERATING = (400, 401, 404, 408, 413, 429, 500, 503)
 
 
 class Health(TypedDict):
-    """Answers a liveness or readiness probe."""
+    """Holds the JSON response of /health or /ready."""
 
     status: Literal["alive", "ready"]
 

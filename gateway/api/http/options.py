@@ -34,7 +34,7 @@ Detail = Annotated[str, documented_as(Literal["auto", "high", "original", "low"]
 
 
 def described_as(parameter: str) -> Any:
-    """Return an annotation that gives a field the description of the named sampling parameter."""
+    """Return a pydantic `Field` whose OpenAPI description is that of the sampling parameter `parameter`."""
     return Field(description=PARAMETERS[parameter].description)
 
 
@@ -49,7 +49,7 @@ _COMMON_PARAMETERS = tuple(
 
 
 def _sampling_field(name: str) -> Any:
-    """Return the annotation and default of a sampling parameter's field, as `create_model` takes them."""
+    """Return the (type, default) pair that declares the sampling parameter `name` to `create_model`."""
     parameter = PARAMETERS[name]
     default = None if parameter.model_sets_default else parameter.request_default
     kind = parameter.type | None if default is None else parameter.type
@@ -65,7 +65,7 @@ else:
 
 
 class GenerationBody(SamplingFields):
-    """Holds the options that every REST generation route accepts, and converts a body to a request."""
+    """Holds the options that every REST generation route accepts. Each API's request body extends it."""
 
     # Maps a request's field to this API's name for it, where the two differ. Errors use the API's name.
     names: ClassVar[dict[str, str]] = {}
@@ -92,7 +92,7 @@ class GenerationBody(SamplingFields):
     def session(self) -> str:
         """Return the session id, which routing uses to keep requests with a shared prefix on one worker.
 
-        The id is the first that is set of `prompt_cache_key`, `user` and `metadata.user_id`, or else empty.
+        The id is `prompt_cache_key`, or else `user`, or else `metadata.user_id`. It is "" if none is set.
         """
         user_id = self.metadata.get("user_id")
         session = self.prompt_cache_key or self.user or (user_id if isinstance(user_id, str | int) else "")
@@ -100,12 +100,16 @@ class GenerationBody(SamplingFields):
 
     @classmethod
     def unsupported_options(cls) -> UnsupportedOptions:
-        """Return this API's `unsupported`, plus other servers' and APIs' options that it has no field for."""
+        """Return the option names that this API rejects, each mapped to the no-op values that it accepts.
+
+        The result combines `cls.unsupported` with the known options of other servers and APIs, and leaves out
+        any name that this class has a field for.
+        """
         known = {**UNSUPPORTED_IN_GENERATION, **OPTIONS_OF_OTHER_APIS, **cls.unsupported}
         return {name: neutral for name, neutral in known.items() if name not in cls.model_fields}
 
     def sampling_values(self) -> dict[str, Any]:
-        """Return the values of the fields that come from `SamplingFields`, by name."""
+        """Return the sampling parameters that all REST APIs share, such as temperature, by name."""
         return {name: getattr(self, name) for name in _COMMON_PARAMETERS}
 
     @abstractmethod
@@ -113,7 +117,10 @@ class GenerationBody(SamplingFields):
         """Convert the body to the request that the gateway runs. Raises RequestError if it is invalid."""
 
     def _build_request(self, **api_fields: Any) -> GenerationRequest:
-        """Return a request with the shared options, plus the fields that the subclass has converted."""
+        """Build a `GenerationRequest` from the options that all REST APIs share, plus `api_fields`.
+
+        `api_fields` are the fields that each API converts in its own way, such as `prompts`.
+        """
         for key in self.logit_bias:
             if not _TOKEN_ID.fullmatch(key):
                 raise RequestError(
@@ -137,7 +144,10 @@ class GenerationBody(SamplingFields):
 
 
 def only_tool_types(*kinds: str | None) -> BeforeValidator:
-    """Return an annotation that rejects a tool whose `type` is not in `kinds`, and suggests the first."""
+    """Return a pydantic annotation that rejects a tool whose `type` is not one of `kinds`.
+
+    The error message advises the client to use the type `kinds[0]`.
+    """
 
     def check(tool: object) -> object:
         if isinstance(tool, dict) and tool.get("type") not in kinds:

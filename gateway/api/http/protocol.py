@@ -22,11 +22,11 @@ OVERSIZE_RESPONSE = (
 
 
 class HttpProtocol(HttpToolsProtocol):
-    """Serves one HTTP/1.1 connection.
+    """Serves one HTTP/1.1 connection, with limits on header size and on the time to send a request.
 
-    Java's HttpClient and `curl --http2` offer `Upgrade: h2c` with an ordinary request. httptools takes the
-    bytes after such a request's headers for another protocol, and so drops the body. RFC 9110 lets a server
-    ignore the offer, so the request is parsed again without that header.
+    Also ignores the `Upgrade` header. Java's HttpClient and `curl --http2` send `Upgrade: h2c` with an
+    ordinary request. httptools treats the bytes after such a request's headers as another protocol, and so
+    drops the body. RFC 9110 lets a server ignore the header, so the request is parsed again without it.
     """
 
     _header_bytes = 0
@@ -58,7 +58,7 @@ class HttpProtocol(HttpToolsProtocol):
             else:
                 self.send_400_response("The request is not valid HTTP/1.1.")
         else:
-            # Only now is it known how much of this read was not a body.
+            # Checked after parsing, which resets the count if these bytes belonged to a body.
             if self._buffered_bytes > MAX_HEADER_BYTES:
                 self._refuse_oversize_headers()
         self._update_timer()
@@ -99,7 +99,11 @@ class HttpProtocol(HttpToolsProtocol):
         self._update_timer()
 
     def _parse(self, data: bytes) -> bytes:
-        """Feed `data` to the parser, and return the bytes that must be fed again after an upgrade offer."""
+        """Feed `data` to the HTTP parser, and return any bytes that must be parsed again.
+
+        The result is empty unless the request has an `Upgrade` header. In that case the result is the same
+        request without that header.
+        """
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
@@ -120,7 +124,7 @@ class HttpProtocol(HttpToolsProtocol):
         self.transport.close()
 
     def _update_timer(self) -> None:
-        """Keep a timer running whenever the server waits for the client.
+        """Start or stop the timeout that closes the connection if the client sends its request too slowly.
 
         uvicorn's keep-alive timer is not enough: any byte cancels it, even one that begins no request.
         """

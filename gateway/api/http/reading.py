@@ -9,7 +9,10 @@ from gateway.requests.limits import MAX_REQUEST_BYTES
 
 
 async def read_body(request: Request, permit: TenantPermit | None) -> bytes:
-    """Return the whole body, counting its bytes against `permit`. Raises HTTP 413 if it is too large."""
+    """Read and return the whole body of an HTTP request. Raises HTTP 413 if the body is too large.
+
+    If `permit` is given, the bytes also count against the limit on all open requests of the same tenant.
+    """
     too_large = HTTPException(
         413, f"The body is over {MAX_REQUEST_BYTES >> 20} MiB. Send less, or smaller images."
     )

@@ -16,10 +16,11 @@ B = TypeVar("B", bound=GenerationBody)
 
 
 class ReplyFormat(ABC, Generic[B]):
-    """Encodes one generation in the format of one REST API. The methods return text that is ready to send.
+    """Encodes one request's generated output as the JSON or server-sent events of one REST API.
 
-    A reply that is not streamed is one call to `whole`. A stream is `opening`, then any number of calls to
-    `events`, then `closing` or `failure`.
+    Each API has a subclass, whose methods return text that is ready to send. For a reply that is not
+    streamed, call `whole` once. For a stream, call `opening`, then `events` for each batch of output, and
+    finally `closing` or `failure`.
     """
 
     def __init__(self, generation: Generation, body: B) -> None:
@@ -69,9 +70,10 @@ class OutputBlock:
 
 
 class BlockReply(ReplyFormat[B]):
-    """Encodes a single choice as a list of content blocks, as the Messages and Responses APIs do.
+    """Encodes a reply as a list of content blocks (reasoning, text, tool calls).
 
-    In a stream, each block has start events, delta events and stop events, and stops before the next starts.
+    This is the base class for Anthropic's Messages API and OpenAI's Responses API, which have one output per
+    request. A stream sends each block's start, delta and stop events before the next block starts.
     """
 
     def __init__(self, generation: Generation, body: B) -> None:
@@ -81,19 +83,19 @@ class BlockReply(ReplyFormat[B]):
 
     @abstractmethod
     def _reply(self) -> Mapping[str, object]:
-        """Return the API's reply object, with the blocks that have been consumed so far."""
+        """Return the API's JSON response object, containing the content blocks generated so far."""
 
     @abstractmethod
     def _start_events(self, block: OutputBlock) -> Iterable[Json]:
-        """Return the events that announce a new block, which is still empty."""
+        """Return the stream events that announce a new, still empty, content block."""
 
     @abstractmethod
     def _delta_event(self, block: OutputBlock, piece: str) -> Json:
-        """Return the event that appends `piece` to a block."""
+        """Return the stream event that appends the text `piece` to a content block."""
 
     @abstractmethod
     def _stop_events(self, block: OutputBlock) -> Iterable[Json]:
-        """Return the events that end a block."""
+        """Return the stream events that end a content block."""
 
     def whole(self, deltas: Sequence[Delta]) -> str:
         for _ in self._consume(deltas):
@@ -107,7 +109,7 @@ class BlockReply(ReplyFormat[B]):
         return "".join([f"event: {event['type']}\ndata: {encode(event)}\n\n" for event in events])
 
     def _consume(self, deltas: Sequence[Delta]) -> Iterator[Json]:
-        """Add the deltas to the blocks, and yield the events that describe each change."""
+        """Append new output to the reply's content blocks, and yield the matching stream events."""
         for delta in deltas:
             if delta.reasoning:
                 yield from self._append("reasoning", delta.reasoning)
@@ -127,7 +129,11 @@ class BlockReply(ReplyFormat[B]):
     def _append(
         self, kind: Literal["reasoning", "text", "call"], piece: str, call_id: str = "", name: str = ""
     ) -> Iterator[Json]:
-        """Append `piece` to the last block, and yield the events. A new kind or call starts a new block."""
+        """Append the text `piece` to the reply's last content block, and yield the matching stream events.
+
+        A new block is started first if `kind` differs from the last block's, or if `call_id` is set.
+        `call_id` and the function's `name` are given only with the first piece of a tool call.
+        """
         if call_id or not self._blocks or self._blocks[-1].kind != kind:
             yield from self._close_block(is_complete=True)
             self._blocks.append(OutputBlock(len(self._blocks), kind, call_id, name))
@@ -137,7 +143,10 @@ class BlockReply(ReplyFormat[B]):
             yield self._delta_event(self._blocks[-1], piece)
 
     def _close_block(self, is_complete: bool) -> Iterator[Json]:
-        """Yield the stop events of the last block. `is_complete` is false if the token limit cut it off."""
+        """Yield the stream events that end the reply's last content block, if there is one.
+
+        `is_complete` is false if the token limit cut the block off.
+        """
         if self._blocks:
             self._blocks[-1].is_complete = is_complete
             yield from self._stop_events(self._blocks[-1])

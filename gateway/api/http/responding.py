@@ -30,7 +30,7 @@ STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
 class ClientLeft(HTTPException):
-    """Ends a route whose client has disconnected. Nobody reads the response."""
+    """Raised to abort a request handler when the client has disconnected. Nobody receives the response."""
 
     def __init__(self) -> None:
         super().__init__(400, "The client closed the connection.")
@@ -38,7 +38,10 @@ class ClientLeft(HTTPException):
 
 @contextlib.asynccontextmanager
 async def while_connected(receive: Receive) -> AsyncIterator[None]:
-    """Cancel the block and raise ClientLeft if the client disconnects. The body must have been read."""
+    """Run the body of an `async with`, but cancel it and raise ClientLeft if the HTTP client disconnects.
+
+    Read the request's body first, since this function consumes the ASGI messages from `receive`.
+    """
     interrupt = Interrupt(ClientLeft)
 
     async def watch() -> None:
@@ -55,10 +58,10 @@ async def while_connected(receive: Receive) -> AsyncIterator[None]:
 
 
 class EventStream(StreamingResponse):
-    """Sends server-sent events until they end or the client disconnects, and then closes their generator.
+    """Streams server-sent events, and always closes the event generator, even if the client disconnects.
 
-    After a disconnect, Starlette's own loop leaves the generator, and so the request's prompts and images, in
-    a reference cycle until the next garbage collection.
+    Starlette's `StreamingResponse` does not close it after a disconnect. The generator, with the request's
+    prompts and images, would then stay in a reference cycle until the next garbage collection.
     """
 
     def __init__(self, events: AsyncGenerator[str, None], headers: Mapping[str, str]) -> None:
@@ -78,7 +81,11 @@ async def respond(
     body: GenerationBody,
     reply_format: type[ReplyFormat[Any]],
 ) -> Response:
-    """Generate the reply to a request, and return it whole or, after its first output, as a stream."""
+    """Run a generation request, and return an HTTP response with the whole reply or with an event stream.
+
+    A stream is returned only after the first token or prefill progress has arrived, so that an early failure
+    still gets an HTTP error status.
+    """
     request.state.field_names = body.names
     request.state.after_response.callback(context.cancel)  # In case the stream's events are never iterated.
     async with while_connected(request.receive):
@@ -106,7 +113,11 @@ async def _events(
     reply: ReplyFormat[Any],
     deltas: list[Delta],
 ) -> AsyncGenerator[str, None]:
-    """Yield the server-sent events of a stream whose first batch is `deltas`, and then close its context."""
+    """Yield the server-sent events of a streamed reply until generation ends, and then close `context`.
+
+    `deltas` is the first batch of output, which the caller has already read from `generation`. An expected
+    error is sent as the last event.
+    """
     try:
         with context:
             text = reply.opening()
@@ -129,7 +140,10 @@ async def _events(
 
 
 def _progress_comment(generation: Generation) -> str:
-    """Return an SSE comment with the prefill's progress. Clients skip it, and proxies see a live stream."""
+    """Return an SSE comment line that says how many prompt tokens have been prefilled.
+
+    Clients ignore comments, but the traffic keeps proxies from timing out during a long prefill.
+    """
     progress = generation.progress()
     counts = {"computed_tokens": progress.computed_tokens, "prompt_tokens": progress.prompt_tokens}
     return f": progress {encode(counts)}\n\n"

@@ -102,9 +102,10 @@ OPTIONS_OF_OTHER_APIS: UnsupportedOptions = {
 
 
 def other_names_of_options(names: Mapping[str, str]) -> dict[str, str]:
-    """Return a map from other servers' names for common options to one API's names for them.
+    """Map other servers' option names, such as `max_new_tokens`, to the names that one REST API expects.
 
-    `names` maps a request's field to that API's name for it, where the two differ.
+    Error messages use the result to suggest the right name. `names` maps the gateway's field names to that
+    API's names, where the two differ.
     """
     others = {
         **dict.fromkeys(("random_seed", "sampling_seed"), "seed"),

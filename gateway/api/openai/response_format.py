@@ -50,7 +50,10 @@ class ResponseFormat(Body):
     value: Schema = Field(default=None, alias="schema")
 
     def to_format(self, param: str) -> OutputFormat | None:
-        """Return the requested output format, or None for plain text. `param` is this field's path."""
+        """Return the requested structured output format, or None for plain text.
+
+        `param` is this object's path in the request, such as "response_format", for error messages.
+        """
         schema = self.json_schema.value if self.json_schema else self.value
         if self.value not in (None, schema):
             raise RequestError(f"`{param}` has both `json_schema` and `schema`. Give one.", param=param)
@@ -66,7 +69,10 @@ class ResponseFormat(Body):
 
 
 class FormatHolder(Body):
-    """Serves as the base of objects with a `format` field, and rejects a schema given next to that field."""
+    """Serves as the base class of request objects that ask for structured output in a `format` field.
+
+    Rejects a schema that the client put beside `format` instead of inside it.
+    """
 
     unsupported: ClassVar[UnsupportedOptions] = dict.fromkeys(
         ("schema", "json_schema", "response_format"), ({},)
@@ -123,7 +129,10 @@ class FormatFields(Body):
     grammar: str = ""
 
     def _output_format(self) -> OutputFormat | None:
-        """Return the one output format that the fields ask for, or None. Raises RequestError for several."""
+        """Return the structured output format that the request asks for, or None if it asks for none.
+
+        Raises RequestError if more than one field sets a format.
+        """
         own = self.structured_outputs
         candidates = (
             OutputFormat("json_schema", own.json_schema, "structured_outputs.json"),

@@ -39,7 +39,7 @@ class StreamOptions(Body):
 
 
 class ChoicesBody(GenerationBody, FormatFields):
-    """Holds the options that chat completions and completions share."""
+    """Holds the request options that /v1/chat/completions and /v1/completions share."""
 
     max_tokens: MaxTokens = None
     max_completion_tokens: MaxTokens = None

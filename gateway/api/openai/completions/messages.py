@@ -46,7 +46,10 @@ class ContentPart(Body):
 
     @classmethod
     def lacks_text(cls, values: dict[str, Any]) -> bool:
-        """Return whether a text part lacks its text. Parts of unknown types are rejected by `to_parts`."""
+        """Return whether the raw content part `values` is a text part whose text is missing or misplaced.
+
+        Returns False for an image, and for a part of an unknown type, which `to_parts` rejects later.
+        """
         is_text = values.get("image_url") is None and values.get("type") in (None, "text", "refusal")
         return is_text and super().lacks_text(values)
 
@@ -178,7 +181,10 @@ class ChatToolChoice(Body):
     allowed_tools: AllowedTools | None = None
 
     def mode_and_names(self) -> tuple[ToolChoice, list[str] | None]:
-        """Return the mode (auto, none or required) and the names of the allowed tools, or None for all."""
+        """Return the tool choice mode (auto, none or required) and the names of the tools that may be called.
+
+        The names are None if every tool may be called.
+        """
         match self.type, self.function, self.allowed_tools:
             case "auto" | "none" | "required" as mode, _, _:
                 return mode, None

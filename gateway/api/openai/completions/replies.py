@@ -27,7 +27,10 @@ DONE = "data: [DONE]\n\n"
 
 
 class ChoicesReply(ReplyFormat[B]):
-    """Implements what chat completions and completions share: the chunk sequence, usage and event ids."""
+    """Encodes replies for /v1/chat/completions and /v1/completions, as the base class of both formats.
+
+    Handles what the two share: the order of streamed chunks, token usage, and SSE event ids.
+    """
 
     id_prefix: str
     chunk_object: str
@@ -73,18 +76,31 @@ class ChoicesReply(ReplyFormat[B]):
 
     @abstractmethod
     def _reply(self, outputs: Iterable[Delta]) -> schemas.ChatCompletion | schemas.Completion:
-        """Return the whole reply, given one joined delta for each choice."""
+        """Return the JSON response to a request that is not streamed.
+
+        `outputs` has one delta for each choice, which holds that choice's entire output.
+        """
 
     @abstractmethod
     def _content_choice(self, delta: Delta) -> schemas.ChunkChoice:
-        """Return a chunk's choice that has the content of `delta`, but not its finish reason."""
+        """Return the `choices` entry of a streamed chunk that carries the output in `delta`.
+
+        The finish reason is left out, since it is sent in a chunk of its own.
+        """
 
     @abstractmethod
     def _empty_choice(self, index: int, finish_reason: str | None) -> schemas.ChunkChoice:
-        """Return a chunk's choice with no tokens. It carries `finish_reason`, or the role if that is None."""
+        """Return the `choices` entry of a streamed chunk that opens or ends the choice `index`.
+
+        The entry has no tokens. With a `finish_reason`, it ends the choice. With None, it announces the
+        assistant's role.
+        """
 
     def _encoder(self, deltas: Sequence[Delta]) -> Callable[[object], str]:
-        """Return the JSON encoder for a reply or chunk that is made from `deltas`."""
+        """Return the function that serializes a reply or chunk made from `deltas` to JSON.
+
+        A subclass overrides this to encode very long output in steps.
+        """
         return encode
 
     def _common_fields(self) -> schemas.CommonFields:
@@ -106,10 +122,11 @@ class ChoicesReply(ReplyFormat[B]):
         return {**chunk, "usage": self._usage(num_sent_tokens)}
 
     def _chunk_choices(self, delta: Delta) -> Iterator[schemas.ChunkChoice]:
-        """Yield a delta's role, content and finish reason as separate chunks' choices.
+        """Split a delta into up to three streamed chunks, and yield the `choices` entry of each.
 
-        Many clients read content only from chunks that have neither a role nor a finish reason. `_sent` is
-        advanced before each yield, so that the chunk's event id includes the chunk.
+        The role, the content and the finish reason go in separate chunks, because many clients read content
+        only from chunks that have neither a role nor a finish reason. The stream's position, `self._sent`, is
+        advanced before each yield, so that resuming from a chunk's event id continues after that chunk.
         """
         sent, index = self._sent, delta.index
         if self.sends_role and delta.offset == 0 and index not in sent.role_only | sent.reason_missing:
@@ -138,9 +155,10 @@ class ChoicesReply(ReplyFormat[B]):
         return choice
 
     def _usage(self, num_sent_tokens: int | None = None) -> schemas.CompletionUsage:
-        """Return the request's token counts.
+        """Return the request's token counts, as OpenAI's `usage` object.
 
-        The generation may be ahead of the stream, so a chunk reports `num_sent_tokens` as the completion's.
+        If given, `num_sent_tokens` is reported as `completion_tokens`. A streamed chunk needs this because
+        more tokens may have been generated than have been sent.
         """
         usage = self._generation.usage()
         tokens = usage.completion_tokens if num_sent_tokens is None else num_sent_tokens
@@ -168,7 +186,7 @@ class ChoicesReply(ReplyFormat[B]):
 
 
 class ChatReply(ChoicesReply[ChatBody]):
-    """Encodes the reply of /v1/chat/completions."""
+    """Encodes generated output as a /v1/chat/completions response: one JSON object, or streamed chunks."""
 
     id_prefix, chunk_object = "chatcmpl", "chat.completion.chunk"
     sends_role = True
@@ -241,9 +259,10 @@ class CompletionReply(ChoicesReply[CompletionBody]):
             self._check_echoed_ids()
 
     def _check_echoed_ids(self) -> None:
-        """Reject prompts of token ids whose text is too long to echo.
+        """Raise RequestError if prompts given as token ids would decode to too much text for `echo`.
 
-        Text prompts are checked with the body. The length of these depends on the model's vocabulary.
+        Text prompts are checked earlier, when the body is parsed. Token ids must wait for the model's
+        tokenizer.
         """
         request = self._generation.request
         prompts = [each.token_ids for each in request.prompts if isinstance(each, TokensPrompt)]
@@ -259,7 +278,10 @@ class CompletionReply(ChoicesReply[CompletionBody]):
         return echoed * (logprobs + 1) > SLICE_ITEMS
 
     def _echoes(self, delta: Delta) -> bool:
-        """Return whether the prompt is echoed in front of this delta, which is so for a choice's first."""
+        """Return whether to put the prompt before `delta`.
+
+        With `echo`, the prompt goes before the first delta of each choice.
+        """
         return self._echo and delta.offset == 0
 
     def _encoder(self, deltas: Sequence[Delta]) -> Callable[[object], str]:
@@ -301,7 +323,7 @@ class CompletionReply(ChoicesReply[CompletionBody]):
         return self._prompt_text(delta.index) + delta.text if self._echoes(delta) else delta.text
 
     def _logprobs(self, delta: Delta) -> schemas.CompletionLogprobs:
-        """Return the log-probabilities of a delta's tokens, after those of the prompt if it is echoed."""
+        """Return the `logprobs` object for a delta's tokens. An echoed prompt's tokens are listed first."""
         if delta.index not in self._text_offsets:
             start = len(self._prompt_text(delta.index)) if self._echo else 0
             tracker = _TextOffsets(self._generation.revision.detokenizer(), start)
@@ -321,9 +343,10 @@ class CompletionReply(ChoicesReply[CompletionBody]):
     def _columns(
         self, token_ids: Sequence[int], entries: Sequence[TokenLogprobs], offsets: Iterable[int]
     ) -> dict[str, Iterable[object]]:
-        """Return the lists of `CompletionLogprobs` as lazy iterables, by key.
+        """Return the four parallel lists of OpenAI's completion `logprobs` object, as lazy iterables by key.
 
-        A prompt's first token has no entry in `entries`, and gets null.
+        `entries` has each token's log-probabilities, and `offsets` its character offset in the text. A
+        prompt's first token has no entry, and gets null.
         """
         unpredicted = [None] * (len(token_ids) - len(entries))
         return {
@@ -334,7 +357,10 @@ class CompletionReply(ChoicesReply[CompletionBody]):
         }
 
     def _echoed_columns(self, delta: Delta) -> dict[str, EncodedList]:
-        """Return the log-probability lists of a delta's prompt, encoded once for all `n` choices."""
+        """Return the `logprobs` lists for the echoed prompt that `delta` continues, already encoded as JSON.
+
+        The result is cached, so that all `n` choices of the prompt share the work.
+        """
         number = delta.index // self._generation.request.n
         if number not in self._prompt_columns:
             token_ids = self._generation.choices[delta.index].prompt.token_ids
@@ -360,7 +386,10 @@ class CompletionReply(ChoicesReply[CompletionBody]):
         return self._prompt_texts[number]
 
     def _top_logprobs(self, entry: TokenLogprobs) -> dict[str, float]:
-        """Return the log-probabilities of a position's most likely tokens and its actual token, by text."""
+        """Return one position's `top_logprobs`: a map from token text to log-probability.
+
+        The map has the most likely tokens, plus the token that actually occurs at the position.
+        """
         pairs = [*zip(entry.top_token_ids, entry.top_logprobs, strict=True), (entry.token_id, entry.logprob)]
         return {self._token_text(token_id): _finite(logprob) for token_id, logprob in pairs}
 
@@ -373,7 +402,7 @@ class _TextOffsets:
         self.offset = offset
 
     def advance(self, token_ids: Sequence[int]) -> list[int]:
-        """Move past the next tokens of the text, and return the offset of each."""
+        """Detokenize the next tokens of the text, and return each one's starting character offset."""
         offsets = []
         for token_id in token_ids:
             offsets.append(self.offset)

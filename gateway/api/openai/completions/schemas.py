@@ -30,7 +30,7 @@ class CompletionUsage(TypedDict):
 
 
 class CommonFields(TypedDict):
-    """Holds the fields that a reply and every chunk of a stream begin with."""
+    """Holds the fields, such as `id` and `model`, that whole replies and streamed chunks both have."""
 
     id: str
     created: int
@@ -104,7 +104,7 @@ class ChatChoice(ChoiceFields):
 
 
 class ChatCompletion(CommonFields):
-    """Answers a chat completion request that is not streamed."""
+    """Holds the JSON response to a /v1/chat/completions request that is not streamed."""
 
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
@@ -132,7 +132,7 @@ class CompletionChoice(ChoiceFields):
 
 
 class Completion(CommonFields):
-    """Answers a completion request that is not streamed."""
+    """Holds the JSON response to a /v1/completions request that is not streamed."""
 
     object: Literal["text_completion"]
     choices: list[CompletionChoice]
@@ -159,7 +159,7 @@ class ToolCallChunk(TypedDict):
 
 
 class MessageChunk(TypedDict, total=False):
-    """Holds what one chunk adds to the model's message."""
+    """Holds the `delta` of a streamed chat chunk: the role, or new text, reasoning or tool-call pieces."""
 
     role: Literal["assistant"]
     content: str
@@ -169,7 +169,7 @@ class MessageChunk(TypedDict, total=False):
 
 
 class ChatChunkChoice(ChoiceFields):
-    """Holds what one chunk adds to a choice of a chat completion."""
+    """Holds one entry of `choices` in a streamed chat completion chunk."""
 
     delta: MessageChunk
     logprobs: NotRequired[ChatLogprobs]
@@ -177,7 +177,7 @@ class ChatChunkChoice(ChoiceFields):
 
 
 class CompletionChunkChoice(ChoiceFields):
-    """Holds what one chunk adds to a choice of a completion."""
+    """Holds one entry of `choices` in a streamed completion chunk."""
 
     text: str
     logprobs: NotRequired[CompletionLogprobs]
@@ -188,14 +188,17 @@ ChunkChoice = ChatChunkChoice | CompletionChunkChoice
 
 
 class StreamChunk(CommonFields):
-    """Holds the data of one server-sent event, which has one choice."""
+    """Holds one chunk of a streamed completion or chat completion. A chunk has output for one choice."""
 
     object: str
     choices: list[ChunkChoice]
 
 
 class UsageChunk(StreamChunk):
-    """Adds usage to a chunk. The last chunk with `include_usage` has no choice."""
+    """Holds a streamed chunk that also reports token usage.
+
+    With `include_usage`, the stream ends with such a chunk, whose `choices` is empty.
+    """
 
     usage: CompletionUsage
 

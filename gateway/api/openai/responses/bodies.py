@@ -178,7 +178,10 @@ Tool = Annotated[
 
 
 def _check_function_count(tools: Any) -> Any:
-    """Reject a list of tools with too many functions, counting those in namespaces, before validating any."""
+    """Return the raw `tools` list, or raise ValueError if it defines more than MAX_TOOLS functions.
+
+    Functions inside namespace tools count too. This check runs before pydantic validates each tool.
+    """
     if isinstance(tools, list) and len(tools) <= MAX_TOOLS:
         members = (tool.get("tools") for tool in tools if isinstance(tool, dict))
         if sum(len(each) if isinstance(each, list) else 1 for each in members) > MAX_TOOLS:
@@ -200,7 +203,10 @@ class ResponseToolChoice(Body):
     tools: list[FunctionTool] = []
 
     def mode_and_names(self) -> tuple[ToolChoice, list[str] | None]:
-        """Return the mode (auto, none or required) and the names of the allowed tools, or None for all."""
+        """Return the tool choice mode (auto, none or required) and the names of the tools that may be called.
+
+        The names are None if every tool may be called.
+        """
         if self.type == "allowed_tools":
             return self.mode, [tool.name for tool in self.tools]
         if self.type != "function":
@@ -289,7 +295,11 @@ class ResponseBody(GenerationBody):
         )
 
     def _functions(self) -> Iterator[Json]:
-        """Yield each function as a chat completions tool, with its namespace's name and description."""
+        """Yield each of the request's functions as a tool definition in the chat completions format.
+
+        A function inside a namespace tool is named NAMESPACE.NAME, and the namespace's description is put
+        before its own.
+        """
         namespaces = (tool for tool in self.tools if isinstance(tool, NamespaceTool))
         copied = sum((len(each.name) + len(each.description)) * len(each.tools) for each in namespaces)
         if copied > MAX_NAMESPACE_TEXT:

@@ -19,7 +19,10 @@ EVENT_PREFIXES = {
 
 
 class ResponseReply(BlockReply[ResponseBody]):
-    """Encodes the reply of /v1/responses. Each content block becomes one output item."""
+    """Encodes generated output as a /v1/responses response: one JSON object, or server-sent events.
+
+    Each run of reasoning, run of text or tool call becomes one output item.
+    """
 
     def __init__(self, generation: Generation, body: ResponseBody) -> None:
         super().__init__(generation, body)
@@ -56,7 +59,10 @@ class ResponseReply(BlockReply[ResponseBody]):
         )
 
     def _response_so_far(self) -> Json:
-        """Return the response object for an event. Until the choice ends, it is in progress with no usage."""
+        """Return the `response` object for a stream event, with the output generated so far.
+
+        Until generation ends, its status is "in_progress" and its usage is null.
+        """
         if self._final_delta is None:
             return {**self._reply(), "status": "in_progress", "usage": None}
         return {**self._reply()}
@@ -121,7 +127,10 @@ class ResponseReply(BlockReply[ResponseBody]):
         return schemas.OutputReasoning({**item, "type": "reasoning", "summary": [], "content": reasoning})
 
     def _function_name(self, called: str) -> schemas.FunctionName:
-        """Split the name that the model called into the request's namespace, if any, and function name."""
+        """Split a called tool's name of the form NAMESPACE.NAME into `namespace` and `name` fields.
+
+        A name that does not begin with one of the request's tool namespaces is returned whole, as `name`.
+        """
         for tool in self._body.tools:
             if isinstance(tool, NamespaceTool) and called.startswith(f"{tool.name}."):
                 return {"namespace": tool.name, "name": called.removeprefix(f"{tool.name}.")}

@@ -94,7 +94,7 @@ class IncompleteDetails(TypedDict):
 
 
 class ResponseObject(TypedDict):
-    """Describes a finished response. The fields from `instructions` on repeat the request."""
+    """Holds a finished /v1/responses response. Fields such as `instructions` and `tools` echo the request."""
 
     id: str
     object: Literal["response"]
