@@ -1,8 +1,9 @@
-"""Holds the operators that models compute with, and opens the backend that implements them on a device.
+"""Holds the model's tensor operators (norms, matmuls, attention) and one implementation for each device.
 
 `reference.Backend` defines every operator in plain torch, with help from `attention`, `delta_rule` and
-`paging`. The `cpu`, `triton` and `ascend` packages subclass it and override what they do faster.
-`forward_batch` describes a step to the operators, and `graphs` holds the graph capture of GPUs and NPUs.
+`paging`. The `cpu`, `triton` and `ascend` packages subclass `Backend`, and override operators with faster
+kernels. `forward_batch` defines the inputs of a forward pass, and `graphs` holds the graph capture code that
+GPUs and NPUs share.
 """
 
 import torch
@@ -19,7 +20,11 @@ FASTEST: dict[str, BackendName] = {"auto": "cpu", "cpu": "cpu", "cuda": "triton"
 
 
 def open_backend(settings: Settings) -> Backend:
-    """Open the backend for the settings' device. Only `--device auto` ever falls back to the CPU."""
+    """Create the operator backend (cpu, triton, ascend or reference) that `--device` and `--backend` select.
+
+    A device that was named explicitly but cannot be used raises a `SetupError`. Only `--device auto` falls
+    back to the CPU.
+    """
     settings = resolve_device(settings)
     name, device = settings.backend or FASTEST[settings.device], settings.device
     if name == "triton" and is_interpreted():

@@ -1,6 +1,6 @@
-"""Implements the indexer's top-k and attention in plain torch, for the reference backend.
+"""Implements attention, and sparse attention's top-k token selection, in plain torch for the reference.
 
-Each function handles a few query rows at a time, which bounds the size of the score matrix.
+Each function handles a few query tokens at a time, which bounds the size of the score matrix.
 """
 
 from functools import cache
@@ -17,7 +17,11 @@ from quant.rtn import rotate
 def indexer_topk(
     queries: Tensor, head_weights: Tensor, keys: Tensor, batch: ForwardBatch, count: int, page_tokens: int
 ) -> tuple[Tensor, Tensor]:
-    """Return the top-k positions and their scores, as `Backend.indexer_topk_with_scores` defines them."""
+    """Select the `count` highest-scoring cached keys for each query token, for sparse attention.
+
+    Return the selected token positions and the selected keys' scores, as `Backend.indexer_topk_with_scores`
+    defines them. `page_tokens` is the number of tokens in a KV cache page.
+    """
     pool = page_tokens // keys.shape[2]
     out, best_scores = batch.positions.new_full((len(queries), (count + 1) * pool - 1), -1), []
     for sequence, rows in row_tiles(batch):
@@ -46,7 +50,10 @@ def latent(
     topk_indices: Tensor | None,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    """Return the output of `Backend.latent_attention`, and the scores' log-sum-exp as [rows, heads]."""
+    """Compute MLA attention over the paged latent cache, as `Backend.latent_attention` defines it.
+
+    Return the attention output, and the log-sum-exp of the attention scores as [tokens, heads].
+    """
     outputs, lse = [], []
     for sequence, rows in row_tiles(batch):
         positions, table = batch.positions[rows], batch.page_table[sequence]
@@ -67,7 +74,11 @@ def latent(
 def partial(
     queries: Tensor, keys: Pages, values: Pages, batch: ForwardBatch, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """Return the output of `Backend.paged_attention`, and the scores' log-sum-exp as [rows, heads]."""
+    """Compute causal attention over the paged KV cache, in a form that can be merged across ranks.
+
+    Return the same output as `Backend.paged_attention`, and the log-sum-exp of the attention scores as
+    [tokens, heads]. Decode context parallelism needs the log-sum-exp for the merge.
+    """
     outputs, lse = [], []
     for sequence, rows in row_tiles(batch):
         positions = batch.positions[rows]
@@ -88,9 +99,9 @@ def hadamard_signs(size: int, device: torch.device) -> Tensor:
 
 
 def _softmax(scores: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the softmax of the scores where `seen` is true, and their log-sum-exp.
+    """Return the masked softmax of `scores` and their log-sum-exp. `seen` is false where a score is masked.
 
-    A row in which nothing is seen gets weights of zero.
+    A fully masked row gets weights of zero rather than NaN.
     """
     scores = scores.masked_fill(~seen, -torch.inf)
     return scores.softmax(-1).masked_fill(~seen, 0), scores.logsumexp(-1)

@@ -1,8 +1,8 @@
-"""Implements the gated delta rule in plain torch, in a recurrent form and a chunked form.
+"""Implements the gated delta rule (the linear attention of Gated DeltaNet and KDA) in plain torch.
 
-In both forms, queries, keys, values and log decays are [heads, tokens, size], and `beta` is
-[heads, tokens, 1]. The state is [heads, key, value] and is updated in place. The output is
-[heads, tokens, size].
+`recurrent` processes one token at a time, and `chunked` computes the same result with matmuls. In both,
+queries, keys, values and log decays are [heads, tokens, size], and `beta` is [heads, tokens, 1]. The
+recurrent state is [heads, key size, value size] and is updated in place. The output is [heads, tokens, size].
 """
 
 import torch
@@ -22,10 +22,11 @@ def prepare(
     dt_bias: Tensor,
     decay_bound: float | None,
 ) -> tuple[Tensor, ...]:
-    """Turn the arguments of `Backend.delta_rule` into queries, keys, values, log decays and `beta`.
+    """Compute the gated delta rule's inputs from a layer's raw projections and gate parameters.
 
-    Queries and keys are L2-normalized and repeated for each value head, and queries are scaled. The results
-    are [rows, heads, ...], so the caller must transpose them for `recurrent` or `chunked`.
+    Return (queries, keys, values, log decays, beta). Queries and keys are L2-normalized and repeated for each
+    value head, and queries are scaled. The results are [tokens, heads, ...], so the caller must transpose
+    them for `recurrent` or `chunked`.
     """
     q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (queries, keys))
     if (group := values.shape[1] // keys.shape[1]) > 1:
@@ -36,7 +37,7 @@ def prepare(
 
 
 def recurrent(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
-    """Apply the delta rule to one sequence, a token at a time, and return the outputs."""
+    """Run the gated delta rule over one sequence token by token. Update `state`, and return the outputs."""
     outputs = []
     for t in (slice(token, token + 1) for token in range(q.shape[1])):
         state *= log_decay[:, t].exp().mT
@@ -46,16 +47,19 @@ def recurrent(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor,
 
 
 def chunked(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
-    """Apply the delta rule to one sequence, `CHUNK` tokens at a time with matmuls, and return the outputs."""
+    """Run the gated delta rule over one sequence in chunks. Update `state`, and return the outputs.
+
+    Each chunk of `CHUNK` tokens is computed with matmuls.
+    """
     pieces = zip(*(x.split(CHUNK, dim=1) for x in (q, k, v, log_decay, beta)), strict=True)
     return torch.cat([_chunk(state, *piece) for piece in pieces], dim=1)
 
 
 def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
-    """Apply the delta rule to one chunk of tokens, and return the outputs.
+    """Run the gated delta rule over one chunk of tokens. Update `state`, and return the outputs.
 
     Each token's update of the state depends linearly on the earlier updates, so one triangular solve gives
-    them all.
+    all the updates.
     """
     total = log_decay.cumsum(1)
     # The decay from each token to each later one. Only differences of the cumulative sums are exponentiated,

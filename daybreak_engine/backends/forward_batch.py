@@ -12,7 +12,10 @@ from daybreak_core.architectures.state import SCALES
 
 @dataclass(frozen=True)
 class Int8Pages:
-    """Holds the pages of an int8 KV cache. A value is its code times the scale of its token and head."""
+    """Holds an int8-quantized paged KV cache tensor, with one scale for each token and head.
+
+    The dequantized values are `codes * scales`.
+    """
 
     codes: Tensor  # int8 [pages, heads, tokens, width]
     scales: Tensor  # float32 [pages, heads, tokens, 1]
@@ -27,7 +30,7 @@ Pages = Tensor | Int8Pages
 
 @dataclass(frozen=True)
 class ImageRows:
-    """Holds a batch's image embeddings, and the rows of the batch whose token embeddings they replace."""
+    """Holds a batch's image embeddings, and the indices of the placeholder tokens that they replace."""
 
     rows: Tensor  # int64 [n]
     embeddings: Tensor  # [n, hidden size]
@@ -35,7 +38,7 @@ class ImageRows:
 
 @dataclass(frozen=True)
 class Extents:
-    """Holds a host copy of each sequence's rows and length, for operators to read without a device sync."""
+    """Holds a CPU copy of each sequence's query offset and total length, to be read without a device sync."""
 
     row_starts: NDArray[np.int32]  # [sequences + 1], each sequence's first row, and last the number of rows
     lengths: NDArray[np.int32]  # [sequences], including this step's tokens
@@ -45,8 +48,9 @@ class Extents:
 class ForwardBatch:
     """Holds the token ids and attention metadata of one forward pass.
 
-    The batch has one row per token, with the sequences' rows end to end. The index tensors are int32. A
-    captured graph is replayed on new contents of the same tensors, so only operators may read their values.
+    The batch has one row per token, and the sequences' tokens are concatenated. The index tensors are int32.
+    Model code must not read their values in Python, and must only pass the tensors to operators, because a
+    captured graph is replayed after the same tensors have been refilled.
     """
 
     tokens: Tensor  # [rows]
@@ -57,7 +61,7 @@ class ForwardBatch:
     # The cache tensors, by their names in the `StateLayout`: [pages, heads, tokens, width] or [slots, ...].
     state: Mapping[str, Tensor]
     images: ImageRows | None = None
-    extents: Extents | None = None  # Refilled for every step, as the tensors are.
+    extents: Extents | None = None  # A CPU copy of the sequences' bounds, refilled for every step.
     mrope_positions: Tensor | None = None  # [rows, axes], the M-RoPE positions of a model that uses them
     # Returns a number that changes whenever the tensors are refilled.
     step_number: Callable[[], int] = lambda: 0

@@ -1,4 +1,4 @@
-"""Holds what the GPU and NPU backends share for capturing decode steps as graphs."""
+"""Holds the base classes and the sync detector that CUDA graph and NPU graph capture share."""
 
 import copy
 import logging
@@ -19,7 +19,10 @@ HOST_TRAFFIC = frozenset(
 
 
 class HostTraffic(TorchFunctionMode):
-    """Records the calls of tensor methods that force a host-device sync, which rules out graph capture."""
+    """Detects host-device syncs, such as `Tensor.item`, in the code that runs inside this context manager.
+
+    `names` collects the tensor methods that synced. A step that syncs cannot be captured as a graph.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -35,18 +38,21 @@ class HostTraffic(TorchFunctionMode):
 
 
 class GraphCapturer:
-    """Tracks whether graph capture has been given up. Each device's subclass does the capturing."""
+    """Records whether graph capture is disabled, and why. CUDA and NPU subclasses do the capturing."""
 
-    eager_cause: str | None = None  # Why capture was given up. Once this is set, nothing more is captured.
+    eager_cause: str | None = None  # Why capture was disabled. Once this is set, nothing more is captured.
 
     def stop(self, cause: str) -> None:
-        """Give up capturing new graphs, and log `cause`. Graphs that were already captured stay in use."""
+        """Disable the capture of new graphs, and log `cause`. Graphs captured earlier stay in use."""
         self.eager_cause = cause
         log.warning("Decode steps that have no graph yet run eagerly, which is slower, because %s", cause)
 
 
 class GraphBackend(Backend):
-    """Extends `Backend` for devices that capture graphs, and reports a failed capture as a fallback."""
+    """Serves as the base class of the GPU and NPU backends, which capture decode steps as graphs.
+
+    If graph capture has been disabled, `fallbacks` lists "capture_graph" with the cause.
+    """
 
     _graphs: GraphCapturer | None
 
@@ -56,10 +62,10 @@ class GraphBackend(Backend):
         return [*super().fallbacks, *([f"capture_graph ({cause})"] if cause else [])]
 
     def __copy__(self) -> Self:
-        """Return a shallow copy with a graph capturer of its own.
+        """Return a shallow copy of the backend that has a separate `GraphCapturer`.
 
-        The operator probe runs each case on a copy. A failed capture there must not turn off the model's
-        graphs.
+        The start-up self-test (`daybreak_engine.probe`) runs each test case on a copy. A capture that fails
+        in a test case must not disable graph capture for the real model.
         """
         clone = object.__new__(type(self))
         vars(clone).update(vars(self), _graphs=copy.copy(self._graphs))

@@ -10,7 +10,10 @@ from daybreak_engine.backends.forward_batch import Extents, ForwardBatch, Int8Pa
 
 
 def extents(batch: ForwardBatch) -> Extents:
-    """Return each sequence's rows and length on the host, copying them from the device if necessary."""
+    """Return each sequence's query offset and total length as NumPy arrays.
+
+    If the batch carries no CPU copy of them, they are read from the device, which forces a sync.
+    """
     if batch.extents:
         return batch.extents
     row_starts = batch.row_starts.cpu().numpy()
@@ -18,17 +21,18 @@ def extents(batch: ForwardBatch) -> Extents:
 
 
 def sequences(batch: ForwardBatch) -> Iterator[tuple[int, slice]]:
-    """Yield each sequence's index and its slice of the batch's rows.
+    """Yield (sequence index, slice) for each sequence, where the slice selects its tokens in the batch.
 
-    The bounds are read from the device on purpose. That sync prevents graph capture, which would freeze them.
+    The slice bounds are read from the device on purpose. The sync makes graph capture reject the step, which
+    is necessary because a graph would replay with stale bounds.
     """
     return enumerate(slice(*bounds) for bounds in pairwise(batch.row_starts.tolist()))
 
 
 def row_tiles(batch: ForwardBatch, max_rows: int = 32) -> Iterator[tuple[int, slice]]:
-    """Yield the same as `sequences`, but with each sequence cut into slices of at most `max_rows` rows.
+    """Yield (sequence index, slice of the batch's tokens), with at most `max_rows` tokens in each slice.
 
-    Short slices bound the size of a queries-by-context score matrix.
+    A longer sequence yields several slices. Short slices bound the size of the attention score matrix.
     """
     for sequence, rows in sequences(batch):
         for first in range(rows.start, rows.stop, max_rows):
@@ -36,9 +40,10 @@ def row_tiles(batch: ForwardBatch, max_rows: int = 32) -> Iterator[tuple[int, sl
 
 
 def gather(pages: Pages, table: Tensor, entries: int) -> Tensor:
-    """Return a sequence's first `entries` cache entries, as float32 [heads, entries, width].
+    """Read the start of one sequence's KV cache from its pages, as float32 [heads, entries, width].
 
-    `table` is the sequence's row of the page table.
+    `table` is the sequence's row of the page table. `entries` is the number of cached vectors to read per
+    head, which is one per token unless the cache holds pooled keys. Int8 pages are dequantized.
     """
     if isinstance(pages, Int8Pages):
         return gather(pages.codes, table, entries) * gather(pages.scales, table, entries)
@@ -49,9 +54,11 @@ def gather(pages: Pages, table: Tensor, entries: int) -> Tensor:
 
 
 def scatter(pages: Pages, table: Tensor, entries: Tensor, values: Tensor) -> None:
-    """Write `values`, [entries, heads * width], to the given entries of a sequence's pages.
+    """Write `values`, [entries, heads * width], into one sequence's pages of the KV cache.
 
-    The values are quantized for int8 pages, and otherwise clamped and rounded to the pages' dtype.
+    `table` is the sequence's row of the page table. `entries` holds each value's index within the sequence,
+    which is the token position unless the cache holds pooled keys. The values are quantized for int8 pages,
+    and otherwise clamped and rounded to the pages' dtype.
     """
     _, heads, page_entries, width = pages.shape
     values = values.unflatten(1, (heads, width))

@@ -1,7 +1,7 @@
 """Defines every operator in plain torch, for any device. Other backends must match these definitions.
 
-Activations are float32 [rows, width], and may be column slices of wider tensors. Operators that work per head
-take [rows, heads, width] and return [rows, heads * width].
+Activations are float32 [rows, width] with one row per token, and may be column slices of wider tensors.
+Operators that work per head take [rows, heads, width] and return [rows, heads * width].
 """
 
 import logging
@@ -31,9 +31,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PackedMatrices:
-    """Holds the results of `Backend.pack` for each expert or head, stacked along a new first dimension.
+    """Holds a layer's weight matrices after `Backend.pack` has converted them to a backend's layout.
 
-    A plain matrix is a stack of one. `format` is None for float weights.
+    Each tensor's first dimension runs over the layer's matrices: one per expert, one per head, or just one
+    for a plain linear layer. `format` is the quantization format, or None for float weights.
     """
 
     tensors: Mapping[str, Tensor]
@@ -45,7 +46,10 @@ class PackedMatrices:
 
 @dataclass(frozen=True)
 class IndexerInputs:
-    """Bundles the arguments of `Backend.indexer_topk`, other than the batch."""
+    """Holds the inputs from which sparse attention's indexer selects the top `count` keys for each token.
+
+    The fields are the arguments of `Backend.indexer_topk`.
+    """
 
     queries: Tensor
     head_weights: Tensor
@@ -54,9 +58,10 @@ class IndexerInputs:
 
 
 class Backend:
-    """Implements every operator in plain torch, and is the base class of the faster backends.
+    """Implements every model operator (norms, matmuls, attention, MoE) in plain torch, as the reference.
 
-    A subclass overrides the operators that it has kernels for, and inherits the rest as fallbacks.
+    The faster backends subclass this class. A subclass overrides the operators that it has kernels for, and
+    inherits the rest as fallbacks.
     """
 
     name = "reference"
@@ -79,37 +84,47 @@ class Backend:
 
     @property
     def fallbacks(self) -> list[str]:
-        """Return the operators for which this backend uses the reference code, always or for some shapes."""
+        """List the operators that run the slow plain-torch reference code instead of this backend's kernels.
+
+        An operator that falls back only for some calls is listed with the cause in parentheses.
+        """
         if type(self) is Backend:
             return []
         inherited = [name for name in OPERATORS if getattr(type(self), name) is getattr(Backend, name)]
         return [*inherited, *self._shape_fallbacks]
 
     def fall_back(self, operator: str, cause: str) -> None:
-        """Record that a call of `operator` uses the reference code because of `cause`, and log it once.
+        """Add `operator` and `cause` to `fallbacks`, and log a warning the first time that the pair is seen.
 
-        A worker's profile run uses every shape, so all fallbacks are known at start-up.
+        A backend calls this when its kernel cannot handle a call, and the reference code runs instead. A
+        worker's profile run uses every shape, so all fallbacks are known at start-up.
         """
         if (entry := f"{operator} ({cause})") not in self._shape_fallbacks:
             self._shape_fallbacks += (entry,)
             log.warning("%s runs on the reference backend, which is slower", entry)
 
     def prepare(self, numerics: Numerics) -> None:
-        """Configure the backend for the model's numerics, or raise if it does not support them.
+        """Configure the backend for the model's quantization scheme and KV cache dtype.
 
-        This is called before any weight is packed.
+        This is called before any weight is packed. A backend may raise an error if it does not support
+        `numerics`.
         """
 
     def pools(self, layout: StateLayout, dtype: torch.dtype, pages: int, slots: int) -> Pools:
-        """Allocate the KV cache pages and recurrent state slots, laid out for this backend's operators."""
+        """Allocate the KV cache and the recurrent state, in the layout that this backend's kernels use.
+
+        The KV cache has `pages` pages. The recurrent state has `slots` slots, each of which holds one
+        sequence's state.
+        """
         if self.accelerator is None and self.page_tokens == BLOCK_TOKENS:
             return StatePools(layout, dtype, pages, slots, self.device)
         return DevicePools(layout, dtype, pages, slots, self.page_tokens, self.device, self.accelerator)
 
     def pack(self, matrix: Tensor | QuantizedMatrix, gated: bool) -> dict[str, Tensor]:
-        """Convert an [outputs, inputs] matrix to this backend's layout, for the weight cache on disk.
+        """Convert an [outputs, inputs] weight matrix to the layout that this backend's kernels read.
 
-        If `gated`, the matrix is an expert's gate rows followed by its up rows.
+        Return the packed tensors by name. They are saved in the weight cache on disk, and later passed to
+        `bind`. If `gated`, the matrix is an expert's gate projection stacked on its up projection.
         """
         if isinstance(matrix, Tensor):
             return {"values": matrix}
@@ -121,18 +136,20 @@ class Backend:
         return PackedMatrices(tensors, packed.format, packed.outputs, packed.inputs)
 
     def capture_graph(self, step: Callable[[], None]) -> Callable[[], None]:
-        """Run `step` once, and return a function that replays it on new contents of the same tensors.
+        """Run `step` once and capture it, as with a CUDA graph. Return a function that replays the step.
 
-        A backend that cannot capture the step returns `step` itself.
+        A replay reads the current contents of the same input tensors. A backend that cannot capture the step,
+        such as this reference, returns `step` unchanged.
         """
         step()
         return step
 
     def in_torch(self, compute: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """Run torch code that is not an operator, such as a collective, so that a graph replay repeats it.
+        """Return `compute(*inputs)`, and include that call in any graph that is being captured.
 
-        `compute` may read only `inputs` and tensors that never change. It must return a float32 or int32
-        matrix.
+        Models must wrap torch code that is not a backend operator, such as a collective, in this method,
+        because the CPU backend's graphs otherwise record only its own kernels. `compute` may read only
+        `inputs` and tensors that never change. It must return a float32 or int32 matrix.
         """
         return compute(*inputs)
 
@@ -165,13 +182,18 @@ class Backend:
         return _activate(x, activation)
 
     def glu(self, gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
-        """Return `activation(gate) * up`, as `gating` defines it. Only `gate` may have a head dimension."""
+        """Return the gated linear unit `activation(gate) * up`, such as SwiGLU.
+
+        `gating` gives the activation and the clamping limits. `up` is [tokens, width], and `gate` is either
+        the same shape or [tokens, heads, head size].
+        """
         return _glu(gate.flatten(1), up, gating)
 
     def linear(self, x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
-        """Return `x @ weight.T + bias`, for a weight from `bind`.
+        """Return `x @ weight.T + bias`. `weight` must come from `Backend.bind`.
 
-        If `x` is [rows, heads, width], each head is multiplied by its own matrix in the weight's stack.
+        If `x` is [tokens, heads, width], `weight` holds one matrix per head, and each head is multiplied by
+        its own matrix.
         """
         heads = x.unbind(1) if x.ndim == 3 else [x]
         product = torch.cat([_multiply(head, weight, index) for index, head in enumerate(heads)], dim=1)
@@ -180,7 +202,7 @@ class Backend:
     def select_experts(
         self, logits: Tensor, routing: Routing, bias: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Choose each row's experts from the router's logits, and return `topk_weights` and int32 `topk_ids`.
+        """Choose each token's experts from the router logits, and return (`topk_weights`, int32 `topk_ids`).
 
         This covers softmax routing (`topk_softmax`) and sigmoid routing within groups (`grouped_topk`).
         `bias` affects which experts are chosen, but not their weights. Ties go to the lower id.
@@ -203,9 +225,9 @@ class Backend:
     def fused_experts(
         self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, gate_up: Any, down: Any, gating: Gating
     ) -> Tensor:
-        """Run each row through its top-k experts' gated MLPs, and return the sum weighted by `topk_weights`.
+        """Run each token through its top-k experts' gated MLPs, and sum the outputs with `topk_weights`.
 
-        An id of -1 is skipped.
+        An id of -1 in `topk_ids`, which marks an expert on another rank, is skipped.
         """
         out = x.new_zeros(len(x), down.outputs)
         for expert in sorted(set(topk_ids.flatten().tolist()) - {-1}):
@@ -217,18 +239,19 @@ class Backend:
     def rotary_cos_sin(self, positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
         """Return the rotary cosines and sines for `positions`, multiplied by `magnitude`.
 
-        The result is [rows, 2 * pairs], with the cosines first. For M-RoPE, `positions` is [rows, axes] and
-        `frequencies` is [axes, pairs], and an angle is the sum over the axes.
+        The result is [tokens, 2 * frequency count], with the cosines first. For M-RoPE, `positions` is
+        [tokens, axes] and `frequencies` has one row per axis, and each angle is summed over the axes.
         """
         angles = positions[..., None].float() * frequencies
         angles = angles if positions.ndim == 1 else angles.sum(1)
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * magnitude
 
     def apply_rotary_emb(self, x: Tensor, angles: Tensor, interleaved: bool = False) -> None:
-        """Apply rotary embeddings in place to the first `2 * pairs` channels of each head of `x`.
+        """Apply rotary position embeddings in place to each head of `x`, which is [tokens, heads, width].
 
-        Channel i is paired with channel i + pairs (NeoX style), or if `interleaved` with its neighbour (GPT-J
-        style).
+        `angles` holds the cosines and sines from `rotary_cos_sin`, as [tokens, 2 * n]. Only the first 2 * n
+        channels of a head are rotated. Channel i is paired with channel i + n (NeoX style), or if
+        `interleaved` with the adjacent channel (GPT-J style).
         """
         rotated = x[..., : angles.shape[1]]
         first, second = (rotated[..., 0::2], rotated[..., 1::2]) if interleaved else rotated.chunk(2, dim=-1)
@@ -236,11 +259,14 @@ class Backend:
         first[:], second[:] = first * cos - second * sin, second * cos + first * sin
 
     def hadamard(self, x: Tensor, block: int) -> Tensor:
-        """Return the unnormalized Walsh-Hadamard transform of each `block` (32, 64 or 128) channels."""
+        """Return the unnormalized Walsh-Hadamard transform of `x`, applied to each group of `block` channels.
+
+        `block` is 32, 64 or 128.
+        """
         return (x.reshape(-1, block) @ attention.hadamard_signs(block, x.device)).view(x.shape)
 
     def reshape_and_cache(self, x: Tensor, pages: Pages, batch: ForwardBatch) -> None:
-        """Write each row of `x` to the paged KV cache, at the row's position in its sequence.
+        """Write each token's keys, values or latents `x` to the paged KV cache, at the token's position.
 
         Values are rounded to the cache's dtype and clamped to its range.
         """
@@ -256,11 +282,14 @@ class Backend:
         pages: Tensor,
         batch: ForwardBatch,
     ) -> None:
-        """Pool the indexer's keys over aligned runs of tokens, and cache one key for each run that completes.
+        """Compress each group of consecutive tokens' indexer keys into one key, and write it to `pages`.
 
-        A run, or pool, has `len(gate_bias)` tokens. Its key is the mean of their keys, weighted per channel
-        by a softmax of `gates + gate_bias`. `open_pools` is [slots, 2, pool, width], and carries the keys and
-        gates of each sequence's unfinished pool to the next step.
+        The indexer selects the tokens that sparse attention reads. A group, called a pool, has
+        `len(gate_bias)` tokens and starts at a multiple of that size. The pooled key is the mean of the
+        tokens' keys, weighted per channel by a softmax of `gates + gate_bias`.
+
+        A pooled key is cached only when all its tokens have arrived. Until then, the tokens' keys and gates
+        are kept between steps in `open_pools`, which is [state slots, 2, pool size, width].
         """
         pool = len(gate_bias)
         for sequence, rows in sequences(batch):
@@ -289,21 +318,23 @@ class Backend:
     def full_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, head_size: int, scale: float
     ) -> Tensor:
-        """Return bidirectional attention among all the rows, with no KV cache, as in a vision encoder."""
+        """Return bidirectional attention among all the tokens, with no KV cache, as in a vision encoder."""
         q, k, v = (_by_head(x, head_size) for x in (queries, keys, values))
         return _attend(q, k, v, None, scale)
 
     def indexer_topk(
         self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: ForwardBatch, count: int
     ) -> Tensor:
-        """Return, for each row, the positions of the `count` cached indexer keys that score highest.
+        """Select the positions that each token attends to in sparse attention (DeepSeek's lightning indexer).
 
-        A key's score is the sum over heads of `head_weight * relu(query . key)`. Ties go to the lower
-        position. A key stands for a pool of tokens, which is one token unless `pool_and_cache` wrote it.
+        Each query token scores its sequence's cached indexer `keys`, and keeps the best `count`. A key's
+        score is the sum over heads of `head_weight * relu(query . key)`. Ties go to the lower position. A key
+        normally stands for one token. A key from `pool_and_cache` stands for a group of consecutive tokens,
+        and selecting the key selects the whole group.
 
-        The result is int32 [rows, (count + 1) * pool - 1]: the positions of the chosen pools' tokens in
-        ascending order, then those of the row's unfinished pool, then -1 as padding. A backend may list the
-        positions in another order.
+        The result is int32 [tokens, (count + 1) * group size - 1]. Each row lists the selected positions in
+        ascending order, then the latest positions that do not yet fill a group, then -1 as padding. A backend
+        may list the positions in another order.
         """
         return attention.indexer_topk(queries, head_weights, keys, batch, count, self.page_tokens)[0]
 
@@ -319,8 +350,8 @@ class Backend:
     ) -> Tensor:
         """Return causal MLA attention, in which every head uses the cached latents as both keys and values.
 
-        The product of `q_pe` and `k_pe` is added to the scores. With `topk_indices`, a row attends only to
-        those positions.
+        The product of the rotary parts `q_pe` and `k_pe` is added to the scores. If `topk_indices` is given,
+        each token attends only to the positions in its row of `topk_indices`.
         """
         return attention.latent(queries, q_pe, latents, k_pe, batch, topk_indices, scale)[0]
 
@@ -355,9 +386,10 @@ class Backend:
     ) -> Tensor:
         """Return linear attention by the gated delta rule, and update each sequence's recurrent `state`.
 
-        `state` is [slots, heads, key, value]. Queries and keys are L2-normalized here, and each of their
-        heads serves a run of value heads. `decay_logits` has, for each value head, one value per key channel
-        or one for all channels.
+        `state` is [state slots, heads, key size, value size]. Queries and keys are L2-normalized here, and
+        several consecutive value heads may share one query and key head. For each value head, `decay_logits`
+        has either one value per key channel (KDA) or a single value (Gated DeltaNet). `decay_bound` is the
+        lower bound of the log decay, or None for the unbounded softplus form.
         """
         gates = decay_logits, beta_logits, a_log, dt_bias, decay_bound
         inputs = delta_rule.prepare(queries, keys, values, *gates)
@@ -370,26 +402,32 @@ class Backend:
         return torch.cat(outputs, dim=1).transpose(0, 1).flatten(1)
 
     def weighted_sum(self, parts: Sequence[Tensor], weights: Tensor) -> Tensor:
-        """Return one or more weighted sums of `parts` side by side, with weights that differ by row.
+        """Mix the [tokens, width] tensors in `parts` with per-token weights, to combine residual streams.
 
-        `weights` is [rows, number of sums * number of parts].
+        `weights` is [tokens, sums * len(parts)], so one call can compute several weighted sums. The sums are
+        concatenated, as [tokens, sums * width].
         """
         return (torch.unflatten(weights, 1, (-1, len(parts))) @ torch.stack(list(parts), dim=1)).flatten(1)
 
     def attention_residual_weights(
         self, parts: Sequence[Tensor], norm: Tensor, query: Tensor, eps: float
     ) -> Tensor:
-        """Return an attention residual's [rows, parts] weights: the softmax of `query . rms_norm(part)`."""
+        """Return the [tokens, len(parts)] weights with which a layer mixes earlier layers' outputs, `parts`.
+
+        This implements attention residuals, which replace the plain residual sum. The weights are the softmax
+        over the parts of `query . rms_norm(part)`, and `norm` is the weight of that RMSNorm.
+        """
         return (F.rms_norm(torch.stack(list(parts), dim=1), norm.shape, norm, eps) @ query).softmax(-1)
 
     def hyper_connection_weights(
         self, logits: Tensor, scales: Tensor, bias: Tensor, streams: int, iterations: int, eps: float
     ) -> Tensor:
-        """Turn a hyper-connection's logits into its mixing weights, in the layout that `weighted_sum` takes.
+        """Compute the per-token weights that mix the parallel residual streams of hyper-connections (mHC).
 
-        The first `streams` columns weight the streams for the sublayer's input. Then, for each new stream,
-        come the weights of the old streams and of the sublayer's output. The stream-to-stream weights go
-        through `iterations` rounds of Sinkhorn normalization.
+        The result has the layout that `weighted_sum` takes. The first `streams` columns combine the streams
+        into the sublayer's input. Then each new stream has `streams + 1` columns, which weight the old
+        streams and the sublayer's output. The stream-to-stream weights go through `iterations` rounds of
+        Sinkhorn normalization.
         """
         sizes = [streams, streams, streams**2]
         parts = zip(logits.split_with_sizes(sizes, 1), scales, bias.split_with_sizes(sizes), strict=True)
@@ -400,13 +438,16 @@ class Backend:
         outgoing = torch.cat([mixing.mT, 2 * after.sigmoid()[..., None]], dim=2)
         return torch.cat([before.sigmoid() + eps, outgoing.flatten(1)], dim=1)
 
-    # Operators for decode context parallelism. In their batch, a row's position is the index of the last
-    # token on this rank that the row may attend to, or -1 if there is none.
+    # Operators for decode context parallelism. For these, `batch.positions` holds, for each query, the index
+    # of the last token on this rank that the query may attend to, or -1 if there is none.
 
     def partial_attention(
         self, queries: Tensor, keys: Pages, values: Pages, batch: ForwardBatch, scale: float
     ) -> tuple[Tensor, Tensor]:
-        """Return `paged_attention` over this rank's tokens, and the scores' log-sum-exp as [rows, heads]."""
+        """Compute `paged_attention` over this rank's shard of the KV cache, for decode context parallelism.
+
+        Return the output, and the [tokens, heads] log-sum-exp of the scores for merging the ranks' outputs.
+        """
         self._context_parallel_falls_back("paged_attention")
         return attention.partial(queries, keys, values, batch, scale)
 
@@ -420,12 +461,19 @@ class Backend:
         topk_indices: Tensor | None,
         scale: float,
     ) -> tuple[Tensor, Tensor]:
-        """Return `latent_attention` over this rank's tokens, and the scores' log-sum-exp as [rows, heads]."""
+        """Compute MLA attention over this rank's shard of the KV cache, for decode context parallelism.
+
+        Return the output, and the [tokens, heads] log-sum-exp of the scores for merging the ranks' outputs.
+        """
         self._context_parallel_falls_back("latent_attention")
         return attention.latent(queries, q_pe, latents, k_pe, batch, topk_indices, scale)
 
     def indexer_topk_with_scores(self, index: IndexerInputs, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
-        """Return `indexer_topk` and the chosen keys' scores, [rows, count] padded with -inf."""
+        """Select sparse attention's top-k positions as `indexer_topk` does, and also return their scores.
+
+        The result is (positions, scores). The scores are [tokens, index.count], padded with -inf. Decode
+        context parallelism needs them to merge the ranks' selections.
+        """
         self._context_parallel_falls_back("indexer_topk")
         return attention.indexer_topk(
             index.queries, index.head_weights, index.keys, batch, index.count, self.page_tokens
@@ -447,11 +495,11 @@ class Backend:
         eps: float,
         consumer_weight: Any = None,
     ) -> tuple[Tensor, Tensor]:
-        """Return the residual sum `x + y * y_factor` and its norm.
+        """Add `y * y_factor` to the residual `x`, and return (the new residual, the normalized residual).
 
-        Without a bias the norm is RMSNorm, which makes this `fused_add_rms_norm`. With one it is LayerNorm.
-        `consumer_weight` is the weight that the norm's output will be multiplied by, so a backend may
-        quantize the output for it in the same kernel.
+        Without `bias` the norm is RMSNorm, as in vLLM's `fused_add_rms_norm`. With `bias` it is LayerNorm.
+        `consumer_weight` is the weight of the matmul that will read the normalized output. Given that weight,
+        a backend may quantize the matmul's input in the same kernel.
         """
         x = self.add(x, y, y_factor)
         return x, self.rms_norm(x, weight, eps) if bias is None else self.layer_norm(x, weight, bias, eps)
@@ -466,7 +514,10 @@ class Backend:
         batch: ForwardBatch,
         scale: float,
     ) -> tuple[Tensor, Tensor]:
-        """Run `indexer_topk` and then sparse `latent_attention`. Return the output and the top-k indices."""
+        """Run sparse MLA: select positions with `indexer_topk`, and attend to them with `latent_attention`.
+
+        Return the attention output and the selected positions.
+        """
         topk_indices = self.indexer_topk(index.queries, index.head_weights, index.keys, batch, index.count)
         attended = self.latent_attention(queries, q_pe, latents, k_pe, batch, topk_indices, scale)
         return attended, topk_indices
@@ -498,7 +549,10 @@ def _glu(gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
 
 
 def _multiply(x: Tensor, weight: PackedMatrices, index: int) -> Tensor:
-    """Multiply `x` by matrix `index` of the stack, first quantizing `x` if the format requires it."""
+    """Multiply `x` by the matrix of expert or head `index` in `weight`.
+
+    If the weight's format has quantized activations, `x` is first quantized and dequantized.
+    """
     if weight.format is None:
         return x @ weight.tensors["values"][index].float().T
     matrix = QuantizedMatrix(weight.format, **{name: stack[index] for name, stack in weight.tensors.items()})

@@ -1,8 +1,9 @@
-"""Checks a backend's operators against the reference, at an accelerator's start-up and in `daybreak doctor`.
+"""Self-tests a backend's kernels by comparing their outputs with the plain-torch reference on the CPU.
 
-`cases` defines test calls of every operator, with arguments from `inputs`. `model_cases` selects and resizes
-them for one model. `compare` runs a case and measures its error. This module replaces failing operators with
-the reference. `device` is the short probe that `--device auto` runs in a child process.
+This test, the probe, runs when a GPU or NPU worker starts, and in `daybreak doctor`. `cases` defines test
+calls of every operator, with arguments from `inputs`. `model_cases` selects and resizes the cases for one
+model. `compare` runs a case and measures its error. This module replaces failing operators with the
+reference. `device` is the short probe that `--device auto` runs in a child process.
 """
 
 import logging
@@ -33,7 +34,10 @@ FUSED = {
 def run_cases(
     ops: Backend, numerics: Numerics, cases: Sequence[Case] = CASES
 ) -> Iterator[tuple[Case, Shape, Result]]:
-    """Run each case in each of its shapes on `ops`, and yield the results."""
+    """Compare the backend `ops` with the reference on each test case, and yield (case, batch shape, result).
+
+    Most cases run twice, on a decode batch and on a prefill batch.
+    """
     for case in cases:
         for shape in shapes_of(case):
             yield case, shape, run_case(ops, numerics, case, shape)
@@ -42,9 +46,10 @@ def run_cases(
 def check_operators(
     ops: Backend, numerics: Numerics, model: Model, part: Part, parameters: Sequence[Parameter]
 ) -> None:
-    """Probe the operators that `model` needs, and replace those that fail with the reference.
+    """Test the kernels that `model` needs, and replace any that fail with the plain-torch reference code.
 
-    This does nothing on the CPU or for the reference backend. Call it before weights are packed, because a
+    `part` selects the text model or the vision encoder, and `parameters` describes that part's weights. This
+    does nothing on the CPU or for the reference backend. Call it before weights are packed, because a
     fallback can change their layout.
     """
     if ops.accelerator is None or type(ops) is Backend:
@@ -56,10 +61,11 @@ def check_operators(
 
 
 def switch_off_failures(ops: Backend, numerics: Numerics, cases: Sequence[Case]) -> None:
-    """Run `cases`, and replace each operator that fails with the reference.
+    """Run the test `cases` on the backend `ops`, and switch each failing operator to the reference code.
 
-    Each case must come after the cases of the operators that it uses, so that a failure is blamed on the
-    right operator. Raise a `SetupError` if KV cache copies fail, or if the reference fails on the device too.
+    A case that uses several operators must come after those operators' own cases, so that a failure is blamed
+    on the right operator. Raise a `SetupError` if KV cache copies fail, or if the reference code fails on the
+    device too.
     """
     for case in cases:
         for _, shape, result in run_cases(ops, numerics, [case]):
@@ -84,7 +90,10 @@ def switch_off_failures(ops: Backend, numerics: Numerics, cases: Sequence[Case])
 
 
 def switch_off(ops: Backend, operator: str) -> None:
-    """Make `ops` use the reference for `operator`, and for the operators that depend on it."""
+    """Make the backend `ops` run the plain-torch reference code for `operator` instead of its own kernel.
+
+    Fused operators that include `operator`, and operators that share its weight layout, are switched too.
+    """
     names = [operator]
     ops.fall_back(operator, "failed its probe")
     if operator in WEIGHT_OPERATORS:

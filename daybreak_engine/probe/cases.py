@@ -1,4 +1,4 @@
-"""Defines the probe's cases: test calls of every operator.
+"""Defines the test cases with which a backend's operators are checked against the reference.
 
 The cases use real models' head sizes, so that backends take their fused paths. Each builder function creates
 an operator's arguments from an `Inputs`, and returns a `Call`. The `Call` runs the operator, and returns its
@@ -171,7 +171,7 @@ def pool_and_cache(make: Inputs, pool: int = 4, width: int = HEAD) -> Call:
     )
     keys, gates = (make.normal(len(batch.tokens), width) for _ in range(2))
     bias, open_pools, pages = make.normal(pool, width), batch.state["open"], batch.state["keys"]
-    # An open pool's unused entries are unspecified, so it is checked through the next step's output.
+    # Unused entries of `open_pools` are unspecified, so it is checked through the next step's output.
     make.ops.pool_and_cache(keys, gates, bias, open_pools, pages, batch)
     batch = make.refill([range(span.stop, span.stop + len(span)) for span in make.spans])
     return _in_place(partial(make.ops.pool_and_cache, keys, gates, bias, open_pools, pages, batch), pages)
@@ -200,9 +200,10 @@ def latent_attention(
     make: Inputs, has_k_pe: bool = True, top_k: int = 0, indexed: bool = False, heads: int = 16,
     rank: int = LATENT, rope_size: int = ROPE_SIZE, index_size: int = HEAD,
 ) -> Call:  # fmt: skip
-    """Build an MLA call: dense, or sparse over `top_k` positions per row.
+    """Build a test call of MLA attention, which is dense, or sparse over `top_k` positions per token.
 
-    The positions are random, unless `indexed` has `indexed_attention` select them.
+    The sparse positions are random. If `indexed`, the call tests `Backend.indexed_attention` instead, which
+    selects the positions with the indexer.
     """
     k_pe_states = [PagedState("k_pe", 1, rope_size, stays_float=True)] if has_k_pe else []
     index_keys = PagedState("index", 1, index_size, True, stays_float=True)
@@ -232,7 +233,11 @@ def causal_conv1d(make: Inputs, width: int = 3 * HEAD, conv_kernel_size: int = 4
 def delta_rule(
     make: Inputs, bound: float | None, heads: int = 2, size: int = HEAD, key_heads: int | None = None
 ) -> Call:
-    """Build a delta rule call: KDA, or with `key_heads` Gated DeltaNet, which has one decay per head."""
+    """Build a test call of the gated delta rule (linear attention).
+
+    By default the call has KDA's form, with one decay per channel. If `key_heads` is given, it has Gated
+    DeltaNet's form, with one decay per head. `bound` is the lower bound of the log decay, if any.
+    """
     batch = make.batch(LATENTS, SlotState("state", (heads, size, size)))
     rows, state = len(batch.tokens), batch.state["state"]
     q, k, v, decay = make.normal(rows, 4, heads, size).unbind(1)
@@ -266,7 +271,11 @@ def hyper_connection_weights(make: Inputs, streams: int = 4) -> Call:
 
 
 def capture_graph(make: Inputs, attention: Callable[[Inputs], Call], width: int) -> Call:
-    """Capture an attention step, and build a call that replays it once the sequences are a page longer."""
+    """Build a test of graph capture, which checks that a replay uses the batch's current sequence lengths.
+
+    The call that `attention` builds is captured, and then each sequence is advanced by nearly a page. The
+    returned call replays the graph. `width` is the width of the attention output.
+    """
     attend, ops = attention(make), make.ops
     out = make.normal(sum(map(len, make.spans)), width)
     replay = ops.capture_graph(lambda: ops.copy(ops.rms_norm(attend()[0], None, 1e-5), out))
@@ -282,7 +291,10 @@ def capture_graph(make: Inputs, attention: Callable[[Inputs], Call], width: int)
 
 
 def pools(make: Inputs) -> Call:
-    """Copy blocks and recurrent state as a KV transfer does: from another thread, on the second stream."""
+    """Build a test call that reads and writes KV blocks and recurrent state, as a KV transfer does.
+
+    The copies run in another thread, and on an accelerator they use the copy stream.
+    """
     paged = [PagedState(f"{layer}.keys", 2, HEAD, is_key=True) for layer in range(2)]
     paged += [PagedState("values", 2, HEAD), PagedState("index", 1, HEAD, True, 4, stays_float=True)]
     make.batch(*paged, *(SlotState(f"{layer}.state", (2, 16, HEAD)) for layer in range(2)))
@@ -323,9 +335,10 @@ def _by_expert(topk_weights: Tensor, topk_ids: Tensor) -> Sequence[Tensor]:
 
 
 def _by_position(*results: Tensor) -> Sequence[Tensor]:
-    """Convert the last result from lists of positions to a count per position, which ignores their order.
+    """Make top-k selections comparable in any order, by turning each list of positions into a histogram.
 
-    The -1 padding is counted in an extra first column, which is dropped.
+    The positions are the last item of `results`, and the other items are returned unchanged. The -1 padding
+    is not counted.
     """
     columns = results[-1].long() + 1
     return [

@@ -1,4 +1,4 @@
-"""Runs a probe case on a backend, and compares its results with those of the reference on the CPU."""
+"""Runs an operator's test case on a backend, and compares the outputs with the reference's on the CPU."""
 
 import copy
 import logging
@@ -24,10 +24,10 @@ TIMING_SECONDS = 0.02
 
 @dataclass(frozen=True)
 class Shape:
-    """Describes the batch that a case runs on.
+    """Describes the batch, decode or prefill, on which an operator's test case runs.
 
-    `spans` holds each sequence's positions in the step. `rows` is the number of rows for operators that take
-    no `ForwardBatch`.
+    `spans` holds, for each sequence, the range of token positions in the step. `rows` is the number of tokens
+    for operators that take no `ForwardBatch`, such as norms and matmuls.
     """
 
     name: str
@@ -42,7 +42,11 @@ PREFILL = Shape("prefill", (range(19), range(282, 293), range(127, 128)), 70)
 
 @dataclass(frozen=True)
 class Result:
-    """Holds the outcome of running one case in one shape. `error` is the worst row's relative error."""
+    """Holds the outcome of comparing a backend's operator with the reference, for one test case and batch.
+
+    `error` is the largest relative L2 error of any output row. The test passes if `error` is within
+    `tolerance` and there was no exception.
+    """
 
     error: float
     tolerance: float
@@ -59,15 +63,19 @@ class Result:
 
 
 def shapes_of(case: Case) -> Sequence[Shape]:
-    """Return the shapes to run `case` in. Copies and graph capture use only the decode shape."""
+    """Return the batches on which to run the test `case`: a decode batch, and usually a prefill batch too.
+
+    The tests of KV cache copies and of graph capture use only the decode batch.
+    """
     return (DECODE,) if case.operator in ("pools", "capture_graph") else (DECODE, PREFILL)
 
 
 def run_case(ops: Backend, numerics: Numerics, case: Case, shape: Shape, timed: bool = False) -> Result:
-    """Run `case` on `ops` and on the CPU reference, and return the error between them.
+    """Run the test `case` on the backend `ops` and on the CPU reference, and return how far they differ.
 
-    `ops.prepare(numerics)` must have been called. The case runs on a copy of `ops`, so its fallbacks are not
-    recorded in `ops`. An exception from the backend is returned in the result.
+    `ops.prepare(numerics)` must have been called. The case runs on a copy of `ops`, so any fallback that the
+    case causes is not recorded in `ops`. An exception from the backend is returned in the result. If `timed`,
+    the result also has the operator's run time.
     """
     oracle, candidate, tolerance = Backend(torch.device("cpu")), copy.copy(ops), _tolerance(case, numerics)
     oracle.page_tokens = ops.page_tokens
@@ -86,9 +94,10 @@ def run_case(ops: Backend, numerics: Numerics, case: Case, shape: Shape, timed: 
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """Return the largest relative L2 error of any row.
+    """Return the largest relative L2 error between a row of `actual` and the same row of `expected`.
 
-    A row's error is divided by at least a tenth of the mean row norm, so that rows near zero do not dominate.
+    Each error is divided by the expected row's norm, or by a tenth of the mean row norm if that is larger, so
+    that rows near zero do not dominate.
     """
     if actual.shape != expected.shape:
         raise ValueError(f"the result is {list(actual.shape)}, not {list(expected.shape)}")
@@ -126,7 +135,10 @@ def _time(ops: Backend, call: Call) -> float:
 
 @contextmanager
 def _no_fallback_warnings() -> Iterator[None]:
-    """Silence the fallback warnings, which would describe the case's shapes rather than the model's."""
+    """Silence the backend's warnings about falling back to the reference code, while a test case runs.
+
+    Such a warning would describe the test's shapes rather than the model's, and so mislead the user.
+    """
     levels = {log: log.level for log in (reference.log, graphs.log)}
     for log in levels:
         log.setLevel(logging.ERROR)

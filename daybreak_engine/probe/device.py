@@ -1,4 +1,4 @@
-"""Runs the short, model-independent probe that `--device auto` uses to choose a device."""
+"""Runs a short kernel self-test that needs no model, so that `--device auto` picks only a working device."""
 
 import sys
 
@@ -18,7 +18,10 @@ OPERATORS = ("add", "rms_norm", "pools")
 
 
 def probe_device(settings: Settings) -> None:
-    """Raise a SetupError unless the settings' device opens and computes the right values."""
+    """Open the device in `settings`, test a few kernels and KV cache copies, and raise if it is unusable.
+
+    The results are compared with the reference on the CPU. The error is a `SetupError`.
+    """
     numerics = Numerics("none", None, torch.bfloat16)
     try:
         ops = open_backend(settings)
@@ -30,7 +33,10 @@ def probe_device(settings: Settings) -> None:
 
 
 def main() -> None:
-    """Probe a device, as the child process. Read the settings from stdin, and print any failure to stdout."""
+    """Test whether a device works, as the entry point of the child process that `--device auto` starts.
+
+    The settings are read from stdin. On failure, print the reason to stdout and exit with status 1.
+    """
     settings = decode_settings(sys.stdin.buffer.read())
     configure_logging("probe", settings.log_format)
 

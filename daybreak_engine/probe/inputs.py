@@ -1,4 +1,4 @@
-"""Generates seeded random arguments for operators."""
+"""Generates the seeded random tensors, weights and batches on which operators are tested."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,10 +21,10 @@ from quant.schemes import GROUP_SIZE, Precision, QuantizedMatrix, WeightFormat, 
 
 
 class Inputs:
-    """Generates a case's arguments on a backend's device, with the same values for every backend.
+    """Generates seeded random arguments for an operator's test case, on the device of the backend `ops`.
 
-    `spans` holds each sequence's positions in the step. `rows` is the number of rows for operators that take
-    no `ForwardBatch`.
+    Every backend gets the same values. `spans` holds, for each sequence, the range of token positions in the
+    step. `rows` is the number of tokens for operators that take no `ForwardBatch`.
     """
 
     def __init__(self, ops: Backend, numerics: Numerics, spans: Sequence[range], rows: int) -> None:
@@ -40,7 +40,10 @@ class Inputs:
         return self._randn(*shape).to(self.ops.device)
 
     def activations(self, rows: int, *shape: int, scale: float = 1.0) -> Tensor:
-        """Return random activations as a column slice of a wider tensor, as models pass them."""
+        """Return random activations that are a non-contiguous column slice of a wider tensor.
+
+        Models pass such slices to operators, for example after a fused QKV projection.
+        """
         return self.normal(rows, *shape[:-1], shape[-1] + 32, scale=scale)[..., 16:-16]
 
     def choices(self, rows: int, count: int, among: int) -> Tensor:
@@ -57,7 +60,11 @@ class Inputs:
         fp4: bool = False,
         zero_points: bool = False,
     ) -> Any:
-        """Return a stack of random matrices, quantized for the scheme and bound to the backend."""
+        """Return a random weight of `matrices` [outputs, inputs] matrices, packed and loaded by the backend.
+
+        The weight is quantized as the scheme under test would quantize a layer of this `precision`. `fp4`
+        selects MXFP4 instead, and `zero_points` selects asymmetric int4.
+        """
         numerics = self.numerics
         format = format_for(numerics.scheme, precision, inputs)
         if fp4:
@@ -69,10 +76,10 @@ class Inputs:
         return self.ops.bind(PackedMatrices(stacks, format, outputs, inputs, precision is Precision.FLOAT))
 
     def batch(self, *states: PagedState | SlotState) -> ForwardBatch:
-        """Allocate `states` with random contents, and return a `ForwardBatch` for `spans`.
+        """Allocate the cache tensors in `states` with random contents, and return a `ForwardBatch` on them.
 
-        The sequences' pages and state slots are out of order. Each sequence has spare pages, so that `refill`
-        can advance it.
+        The batch covers the token positions in `self.spans`. The sequences' pages and state slots are out of
+        order. Each sequence has spare pages, so that `refill` can advance the sequence.
         """
         ops, sequences = self.ops, len(self.spans)
         longest = max(span.stop + len(span) for span in self.spans) // ops.page_tokens + 2
@@ -97,7 +104,10 @@ class Inputs:
         return self.refill(self.spans)
 
     def refill(self, spans: Sequence[range]) -> ForwardBatch:
-        """Fill the latest batch's buffers with a step over new `spans`, and return that step's batch."""
+        """Return a batch for the token positions in `spans`, reusing the tensors of the last `batch` call.
+
+        The tensors are overwritten in place, as the model runner does between steps.
+        """
         ids = np.zeros(max(span.stop for span in spans), np.int32)
         self._step.fill(
             [

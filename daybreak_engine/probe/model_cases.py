@@ -1,4 +1,4 @@
-"""Selects the probe cases that one model needs.
+"""Selects the operator test cases that are run at start-up for a given model.
 
 Where a size decides which code path an operator takes, the case uses the model's own size. Head counts are
 those of the whole model, not of one rank's shard.
@@ -22,7 +22,10 @@ NARROW = 64
 
 
 def cases_for(model: Model, part: Part, parameters: Sequence[Parameter]) -> list[Case]:
-    """Return the cases for the text or vision `part` of `model`, ordered by operator as in `CASES`."""
+    """Return the operator test cases that cover the text or vision `part` of `model`, at the model's sizes.
+
+    `parameters` describes that part's weights. The cases are ordered by operator, as in `CASES`.
+    """
     state, features = model.architecture.state, {"vision"}
     matrices = [parameter for parameter in parameters if isinstance(parameter, Matrix)]
     if part == "text":
@@ -40,7 +43,10 @@ def cases_for(model: Model, part: Part, parameters: Sequence[Parameter]) -> list
 
 
 def _largest_matmuls(matrices: Sequence[Matrix]) -> Iterator[Case]:
-    """Yield `linear` cases with the most outputs and the most inputs of the model's non-expert matrices."""
+    """Yield two matmul test cases: one at the model's largest output size, and one at its largest input size.
+
+    Expert matrices, and matrices that must stay in float such as routers, are not considered.
+    """
     plain = [m for m in matrices if len(m.experts) == 1 and m.precision is not Precision.FLOAT]
     if plain:
         wide, long = max(plain, key=lambda m: m.outputs), max(plain, key=lambda m: m.inputs)
@@ -56,7 +62,7 @@ def _vision(architecture: Architecture) -> Iterator[Case]:
 
 
 def _attentions(architecture: Architecture) -> Iterator[Case]:
-    """Yield cases at the model's own sizes for each distinct kind of attention layer."""
+    """Yield operator test cases for each distinct attention layer of the model, with that layer's sizes."""
     if isinstance(architecture, DecoderSpec):
         for attention in dict.fromkeys(layer.attention for layer in architecture.layer_specs):
             match attention:
@@ -130,10 +136,11 @@ def _mla(spec: Mla, is_rotated: bool) -> Iterator[Case]:
 
 
 def _indexer(spec: Indexer) -> Iterator[Case]:
-    """Yield the indexer's cases: one for the ranking, and others at the model's own top-k and pool size.
+    """Yield the test cases for sparse attention's indexer, which selects the top-k tokens to attend to.
 
-    The ranking case uses many heads, because scores often tie with few. It uses a small top-k, because a
-    large one would select every key.
+    The first case checks the ranking. It uses many heads, because scores often tie with few heads, and a
+    small top-k, because a large one would select every key. The other cases use the model's own top-k and key
+    pooling.
     """
     indexer_topk = partial(cases.indexer_topk, pool=spec.pool, size=spec.head_size)
     ranking = partial(indexer_topk, heads=max(spec.heads, 32), count=128 if spec.pool == 1 else 48)

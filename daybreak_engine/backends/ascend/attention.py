@@ -1,4 +1,4 @@
-"""Implements attention and the indexer with torch_npu's fused operators.
+"""Implements attention, and sparse attention's top-k token selection, with torch_npu's fused operators.
 
 Inputs are float32, and attention outputs have the KV cache's dtype. Cache tensors arrive as [pages, heads,
 tokens, width] views of memory that is laid out as [pages, tokens, heads, width].
@@ -19,7 +19,7 @@ UNMASKED, CAUSAL = 0, 3  # Values of `sparse_mode`.
 
 
 def head_fallback_cause(dtype: torch.dtype, heads: int, kv_heads: int, size: int) -> str | None:
-    """Return why the fused attention operator does not support these heads, or None if it does."""
+    """Return why torch_npu's fused attention cannot run this dtype, head count or head `size`, or None."""
     if dtype not in HALF_TYPES:
         return "float32"
     if size % 16 or size > 512:
@@ -30,7 +30,7 @@ def head_fallback_cause(dtype: torch.dtype, heads: int, kv_heads: int, size: int
 
 
 def latent_fallback_cause(queries: Tensor, latents: Tensor, k_pe: Tensor | None) -> str | None:
-    """Return why the fused MLA operators do not support these shapes, or None if they do."""
+    """Return why torch_npu's fused MLA operators cannot run these shapes or dtypes, or None if they can."""
     _, heads, rank = queries.shape
     rope_size = ROPE_SIZE if k_pe is None else k_pe.shape[3]
     if latents.dtype not in HALF_TYPES:
@@ -41,7 +41,7 @@ def latent_fallback_cause(queries: Tensor, latents: Tensor, k_pe: Tensor | None)
 
 
 def indexer_fallback_cause(queries: Tensor, keys: Tensor, count: int) -> str | None:
-    """Return why the fused indexer operator does not support these shapes, or None if it does."""
+    """Return why `npu_lightning_indexer` cannot select the top `count` of these keys, or None if it can."""
     _, heads, size = queries.shape
     if keys.dtype not in HALF_TYPES:
         return "float32"
@@ -53,14 +53,14 @@ def indexer_fallback_cause(queries: Tensor, keys: Tensor, count: int) -> str | N
 
 
 def paged(queries: Tensor, keys: Tensor, values: Tensor, metadata: StepMetadata, scale: float) -> Tensor:
-    """Return causal grouped-query attention over the paged KV cache.
+    """Return causal grouped-query attention over the paged KV cache, from torch_npu's fused operator.
 
     The operator's packed layout (TND) takes any mix of query lengths, but only heads of size 128. Other head
-    sizes use BSH, which needs the same number of queries from every sequence in a call.
+    sizes use the BSH layout, which needs the same number of queries from every sequence in a call.
 
-    TND with a paged cache follows vllm-ascend and CANN's manual, although torch_npu's older notes disagree.
-    Those notes also limit decode attention to 262,144 keys, without saying whether that applies to a paged
-    cache. Longer contexts are not split.
+    vllm-ascend and CANN's manual both use TND with a paged cache, although torch_npu's older documentation
+    disagrees. That documentation also limits decode attention to 262,144 keys, without saying whether the
+    limit applies to a paged cache. This function does not split longer contexts.
     """
     pages, kv_heads, _, size = keys.shape
     q, is_packed, outputs = cast(queries, keys.dtype), size == 128, []
@@ -89,7 +89,10 @@ def paged(queries: Tensor, keys: Tensor, values: Tensor, metadata: StepMetadata,
 def full(
     queries: Tensor, keys: Tensor, values: Tensor, size: int, scale: float, dtype: torch.dtype
 ) -> Tensor:
-    """Return bidirectional attention with no KV cache. Heads are zero-padded to a multiple of 16 channels."""
+    """Return bidirectional attention with no KV cache, as in a vision encoder, computed in `dtype`.
+
+    `size` is the head size. Heads are zero-padded to a multiple of 16 channels for the NPU's operator.
+    """
     q, k, v = (
         cast(F.pad(x.unflatten(1, (-1, size)), (0, -size % 16))[None], dtype) for x in (queries, keys, values)
     )
@@ -106,9 +109,10 @@ def full(
 
 
 def zero_k_pe_bytes(layout: StateLayout, dtype: torch.dtype) -> int:
-    """Return the bytes per page of the all-zero `k_pe` that `latent` allocates for layers without one.
+    """Return the extra bytes per KV cache page that MLA layers with no rotary keys need on the NPU.
 
-    All such layers share one tensor. The result is 0 if no layer needs it.
+    The NPU's MLA operators always require a rotary key cache (`k_pe`), so such layers share one all-zero
+    tensor in its place. The result is 0 if no layer needs that tensor.
     """
     names = {state.name for state in layout.paged}
     needs_zeros = any(
@@ -166,11 +170,12 @@ def latent(
 def _dense_latent(
     q: Tensor, q_rope: Tensor, latents: Tensor, k_pe: Tensor, metadata: StepMetadata, scale: float
 ) -> Tensor:
-    """Return dense MLA attention, passing the operator at most `MAX_LATENT_QUERIES` queries per sequence.
+    """Return dense MLA attention, splitting each sequence's queries into pieces that the NPU accepts.
 
-    This makes long prompts slow. A prefill chunk is split into runs of 16 rows, and each run reads the whole
-    context before it, which is 128 times for a chunk of 2,048. With DeepSeek's head sizes, the absorbed form
-    also takes 1,088 multiplications per head, query and key, against 320 for the expanded form.
+    The operator takes at most 16 queries per sequence (`MAX_LATENT_QUERIES`), which makes long prompts slow.
+    Each piece reads the whole context before it, so a prefill chunk of 2,048 tokens reads the context 128
+    times. With DeepSeek's head sizes, the absorbed form also takes 1,088 multiplications per head, query and
+    key, against 320 for the expanded form.
     """
     outputs = []
     for call in metadata.calls(len(latents), MAX_LATENT_QUERIES):
@@ -200,7 +205,11 @@ def _dense_latent(
 def indexer_topk(
     queries: Tensor, head_weights: Tensor, keys: Tensor, metadata: StepMetadata, count: int
 ) -> Tensor:
-    """Compute `Backend.indexer_topk`, with the selected entries ordered by descending score."""
+    """Return the positions that each token attends to in sparse attention, using `npu_lightning_indexer`.
+
+    The result is that of `Backend.indexer_topk`, except that the `count` selected keys are ordered by
+    descending score rather than by position.
+    """
 
     def best(row_ends: Tensor, lengths: Tensor, page_table: Tensor, mode: int) -> Tensor:
         entries: Tensor = npu.npu_lightning_indexer(

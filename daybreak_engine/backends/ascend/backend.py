@@ -1,5 +1,6 @@
-"""Maps each operator to torch_npu's fused operators, or to the reference if a call is outside their limits.
+"""Implements the Ascend NPU backend by mapping each model operator to torch_npu's fused operators.
 
+A call whose shapes or dtypes torch_npu does not support runs the plain-torch reference code instead.
 Activations stay in float32 between operators. Matmuls and attention run in the KV cache's dtype.
 """
 
@@ -40,9 +41,10 @@ def open_ascend(settings: Settings) -> Backend:
 
 
 class AscendBackend(GraphBackend):
-    """Runs the operators on an Ascend NPU, within the limits of an Atlas A2 or A3.
+    """Runs the model's operators on an Ascend NPU, with the fused operators of an Atlas A2 or A3.
 
-    `Backend` documents what each operator computes.
+    Calls that those chips do not support fall back to the base class, `Backend`, which also documents what
+    each operator computes.
     """
 
     name = "ascend"
@@ -90,10 +92,11 @@ class AscendBackend(GraphBackend):
 
     def capture_graph(self, step: Callable[[], None]) -> Callable[[], None]:
         def run_without_cached_metadata() -> StepMetadata | None:
-            """Run the step with no cached metadata or rotary tables, and return the metadata that it made.
+            """Run `step`, clearing the cached attention metadata and rotary tables before and after.
 
-            A captured graph must compute every tensor that it reads, and later steps must not read tensors in
-            the graph's memory. So the caches are cleared both before and after.
+            Return the attention metadata that the step computed, or None if it needed none. The first
+            clearing makes a captured graph compute every tensor that it reads. The second keeps later steps
+            from reading tensors in the graph's memory.
             """
             self._metadata, self._rotary_tables = None, {}
             try:
@@ -169,11 +172,12 @@ class AscendBackend(GraphBackend):
     def fused_experts(
         self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, gate_up: Weight, down: Weight, gating: Gating
     ) -> Tensor:
-        """Run the experts by sorting rows by expert, applying two grouped matmuls, and unsorting.
+        """Run the MoE experts: sort the tokens by expert, apply two grouped matmuls, and restore the order.
 
-        Two uses follow vllm-ascend and CANN's manual, although torch_npu's older notes disagree. The expert
-        counts sum to fewer than the rows when some experts are on other ranks, and `npu_moe_token_unpermute`
-        is given int32 indices and dtypes other than bfloat16.
+        This relies on two behaviours that vllm-ascend and CANN's manual support, although torch_npu's older
+        documentation disagrees. First, the per-expert token counts may sum to less than the input's length,
+        which happens when some experts are on other ranks. Second, `npu_moe_token_unpermute` accepts int32
+        indices and dtypes other than bfloat16.
         """
         skipped, count = topk_ids < 0, gate_up.count
         rows, row_indices, counts, row_scales = npu.npu_moe_init_routing_v2(
@@ -198,9 +202,9 @@ class AscendBackend(GraphBackend):
         else:
             hidden = _swiglu(gate_and_up.contiguous(), gating)
         results = down(hidden, counts).contiguous()
-        # A skipped pair gets weight 0 and the index of one of its own row's results. Pointing at another
-        # row's result could spread a NaN, because 0 * NaN is NaN. A row that skips all its pairs has no
-        # result of its own, and is zeroed at the end.
+        # A skipped (token, expert) pair gets weight 0, and points at another result of the same token.
+        # Pointing at a different token's result could spread a NaN, because 0 * NaN is NaN. A token whose
+        # experts are all skipped has no result to point at, and is zeroed at the end.
         row_indices = row_indices.view(topk_ids.shape)
         row_indices = torch.where(skipped, row_indices.amax(1, keepdim=True).clamp_min(0), row_indices)
         total: Tensor = npu.npu_moe_token_unpermute(
@@ -241,10 +245,11 @@ class AscendBackend(GraphBackend):
         pages: Tensor,
         batch: ForwardBatch,
     ) -> None:
-        """Compute `Backend.pool_and_cache` with one cache write per row, which keeps the shapes fixed.
+        """Compress each group of consecutive tokens' indexer keys into one key, and write it to `pages`.
 
-        All rows of a pool write the same values: the pooled key if the pool is complete, and otherwise the
-        values that the cache already holds.
+        See `Backend.pool_and_cache`. To keep the shapes fixed for graph capture, every token writes to its
+        group's cache entry. The token writes the pooled key if the group is complete, and otherwise writes
+        back the entry's current contents.
         """
         metadata, pool = self._metadata_for(batch), len(gate_bias)
         pooled = recurrent.pooled_keys(keys, gates, gate_bias, open_pools, metadata)
@@ -324,13 +329,16 @@ class AscendBackend(GraphBackend):
         )
 
     def _metadata_for(self, batch: ForwardBatch) -> StepMetadata:
-        """Return the step's metadata, creating it on the first call of each step."""
+        """Return the attention metadata for `batch`, created once per step and shared by all layers."""
         if self._metadata is None or not self._metadata.describes(batch):
             self._metadata = StepMetadata(batch)
         return self._metadata
 
     def _is_blocked(self, operator: str, cause: str | None) -> bool:
-        """Return whether the call must fall back to the reference, and record `cause` if so."""
+        """Return True if there is a `cause` why the NPU cannot run `operator`, and record it as a fallback.
+
+        On True, the caller must run the plain-torch reference code instead.
+        """
         if cause:
             self.fall_back(operator, cause)
         return cause is not None

@@ -27,10 +27,11 @@ class NpuGraphs(GraphCapturer):
         self._captured: list[Any] = []
 
     def capture_graph(self, step: StepFunction) -> Callable[[], None]:
-        """Run `step` once, and return a function that repeats it, by graph replay where possible.
+        """Run `step` once, and return a function that runs it again, by NPU graph replay where possible.
 
-        A step runs eagerly while its attention needs several calls per layer. If that prevented the capture,
-        a later run tries it again.
+        A graph holds one attention call per layer. Whenever the batch is too large for one call, the returned
+        function runs the step eagerly. If the batch was too large at capture time, a later run retries the
+        capture.
         """
         replay: Callable[[], bool] | None = None
 
@@ -47,9 +48,9 @@ class NpuGraphs(GraphCapturer):
     def _run_and_capture(self, step: StepFunction) -> Callable[[], bool] | None:
         """Run `step` eagerly, then capture it. Return a replay function, or None if nothing was captured.
 
-        The replay function returns False if it did not run the step, and the caller must run it eagerly. The
-        eager run here also creates the constants and loads the kernels, which must not happen during a
-        capture.
+        The replay function returns False if the graph does not fit the current batch, and the caller must
+        then run the step eagerly. The eager run before the capture creates the cached constants and loads the
+        kernels, which must not happen during a capture.
         """
         with HostTraffic() as traffic:
             metadata = step()

@@ -18,7 +18,10 @@ MAX_RUNS = 4096  # The maximum number of sequences in one call of the fused atte
 
 
 class _Run(NamedTuple):
-    """Describes consecutive rows of one sequence, which the attention operator treats as a whole sequence."""
+    """Describes a piece of one sequence's query tokens, which the attention operator sees as a sequence.
+
+    Long prefills are split into such pieces when the NPU's operator limits the queries per sequence.
+    """
 
     sequence: int
     rows: int
@@ -27,7 +30,11 @@ class _Run(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionCall:
-    """Holds the arguments of one call of the fused attention operator, with one entry per `_Run`."""
+    """Holds the batch metadata for one call of the NPU's fused attention operator.
+
+    `rows` selects the call's tokens in the step. `page_table`, `row_ends` (cumulative query lengths) and
+    `lengths` (context lengths) have one entry for each sequence, or piece of a sequence, in the call.
+    """
 
     rows: slice
     page_table: Tensor
@@ -36,9 +43,10 @@ class AttentionCall:
 
 
 class StepMetadata:
-    """Computes the indices that the operators need for one step, on first use, and caches them.
+    """Holds one step's attention metadata for the NPU, such as sequence lengths and the slot mapping.
 
-    In a decode step, every tensor here is computed on the device, so that a graph replay recomputes it.
+    Each item is computed on first use and cached for the other layers. In a decode step, every tensor is
+    computed on the device, so that a graph replay recomputes it.
     """
 
     def __init__(self, batch: ForwardBatch) -> None:
@@ -49,17 +57,17 @@ class StepMetadata:
         self._entries: dict[int, Tensor] = {}
 
     def describes(self, batch: ForwardBatch) -> bool:
-        """Return whether this metadata was made for the current contents of `batch`."""
+        """Return whether this metadata was made for `batch`, and `batch` has not been refilled since."""
         return batch is self.batch and batch.step_number() == self._step_number
 
     @cached_property
     def rows(self) -> Tensor:
-        """Return the row numbers, from 0 to the size of the batch."""
+        """Return each token's index in the batch, which is `arange(number of tokens)`."""
         return torch.arange(len(self.batch.positions), dtype=torch.int32, device=self._device)
 
     @cached_property
     def sequences(self) -> Tensor:
-        """Return the index of each row's sequence."""
+        """Return, for each token in the batch, the index of the sequence that the token belongs to."""
         if self.is_decode:
             return self.rows
         counts = np.diff(self.extents.row_starts)
@@ -80,13 +88,14 @@ class StepMetadata:
 
     @cached_property
     def rows_before(self) -> Tensor:
-        """Return, for each row, how many of this step's rows come before it in its sequence."""
+        """Return each token's offset from the first token that its sequence has in this step."""
         return self.rows - self.batch.row_starts.index_select(0, self.sequences)
 
     def entries(self, per_page: int) -> Tensor:
-        """Return each row's index into a cache tensor that is flattened to [pages * per_page, ...].
+        """Return the slot mapping: each token's index in a cache flattened to [pages * per_page, ...].
 
-        vLLM calls this the slot mapping. `per_page` is less than `PAGE_TOKENS` for pooled indexer keys.
+        `per_page` is the number of cache entries in a page. That is `PAGE_TOKENS`, or fewer for a cache of
+        pooled indexer keys, in which several tokens share one entry.
         """
         if per_page not in self._entries:
             table, positions = self.batch.page_table, self.batch.positions
@@ -96,10 +105,11 @@ class StepMetadata:
         return self._entries[per_page]
 
     def calls(self, pool_pages: int, max_rows: int, rectangular: bool = False) -> list[AttentionCall]:
-        """Split the step into calls of the attention operator, in runs of at most `max_rows` rows.
+        """Split the step's attention into as many calls of the NPU's fused operator as its limits require.
 
-        If `rectangular`, all runs in a call have the same number of rows. `pool_pages` is the size of the KV
-        cache in pages, which limits how much one call may read.
+        Each sequence's query tokens are cut into pieces of at most `max_rows` tokens. If `rectangular`, all
+        pieces in a call have the same length. `pool_pages` is the size of the KV cache in pages, which is
+        also the most pages that one call may read.
         """
         key = pool_pages, max_rows, rectangular
         if key not in self._calls:
@@ -114,7 +124,10 @@ class StepMetadata:
         return self._calls[key]
 
     def is_one_call(self) -> bool:
-        """Return whether a decode step at the current lengths needs only one attention call per layer."""
+        """Return whether the decode batch, at its current lengths, fits in one attention call per layer.
+
+        A captured graph can be replayed only if the batch fits.
+        """
         lengths = extents(self.batch).lengths
         needed = (-(-lengths // PAGE_TOKENS)).sum()
         return all(needed <= pool_pages and len(lengths) <= MAX_RUNS for pool_pages, *_ in self._calls)
@@ -127,7 +140,7 @@ class StepMetadata:
                 yield _Run(sequence, end - first, length - (stop - end))
 
     def _table(self, runs: list[_Run]) -> Tensor:
-        """Return a page table with one row for each run."""
+        """Return the page table for one attention call: for each item of `runs`, its sequence's pages."""
         table, first, last = self.batch.page_table, runs[0].sequence, runs[-1].sequence
         if len(runs) == last + 1 - first:
             return table[first : last + 1]
@@ -135,10 +148,10 @@ class StepMetadata:
 
 
 def _within_pool(runs: Iterator[_Run], pool_pages: int) -> Iterator[list[_Run]]:
-    """Split `runs` into groups that each read at most `pool_pages` pages and hold at most `MAX_RUNS` runs.
+    """Split `runs` (sequences, or pieces of them) into groups that each fit in one NPU attention call.
 
-    The operator counts a shared page once for each run that reads it, and rejects a total above the pool's
-    size.
+    A group has at most `MAX_RUNS` items, and reads at most `pool_pages` pages, the size of the KV cache. The
+    operator rejects a larger total, and counts a shared page once for each item that reads the page.
     """
     group: list[_Run] = []
     total = 0

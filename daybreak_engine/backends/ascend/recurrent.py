@@ -1,8 +1,9 @@
-"""Implements the operators that keep recurrent state in state slots, in plain tensor code.
+"""Implements the operators that carry per-sequence state between steps, in plain tensor code for the NPU.
 
-torch_npu has no operators for the convolution, key pooling or KDA, and its operators for Gated DeltaNet keep
-the state in bfloat16 rather than float32. No function here loops over tokens, and in a decode step none reads
-a sequence's length on the host.
+These are the causal convolution, the pooling of indexer keys, and the gated delta rule. torch_npu has no
+operators for the convolution, key pooling or KDA, and its operators for Gated DeltaNet keep the state in
+bfloat16 rather than float32. No function here loops over tokens, and in a decode step none reads a sequence's
+length on the host.
 """
 
 from functools import cache
@@ -37,9 +38,11 @@ def causal_conv1d(x: Tensor, conv_weight: Tensor, conv_state: Tensor, metadata: 
 def pooled_keys(
     keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tensor, metadata: StepMetadata
 ) -> Tensor:
-    """Return, for each row, the pooled key of the pool that contains it, and update `open_pools`.
+    """Return, for each token, the gate-weighted mean of the indexer keys in its group of consecutive tokens.
 
-    The result is meaningless for rows of an unfinished pool.
+    A group has `len(gate_bias)` tokens, as in `Backend.pool_and_cache`. The result is meaningless for a token
+    whose group is still incomplete. The keys and gates of each sequence's incomplete group are saved in
+    `open_pools` for the next step.
     """
     batch, pool = metadata.batch, len(gate_bias)
     kept = open_pools.index_select(0, batch.slots).transpose(1, 2).flatten(0, 1)
@@ -59,8 +62,8 @@ def pooled_keys(
 def delta_rule(inputs: tuple[Tensor, ...], state: Tensor, metadata: StepMetadata) -> Tensor:
     """Return the gated delta rule's output, and update each sequence's recurrent `state`.
 
-    `inputs` comes from `daybreak_engine.backends.delta_rule.prepare`. Adjacent sequences with the same number
-    of rows are computed as one batch.
+    `inputs` is (queries, keys, values, log decays, beta), from `daybreak_engine.backends.delta_rule.prepare`.
+    Adjacent sequences with the same number of tokens in this step are computed as one batch.
     """
     outputs, first, row = [], 0, 0
     for tokens, same_size in groupby(
@@ -87,7 +90,9 @@ def _one_token(
 def chunked(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Return the delta rule's outputs and new state for [sequences, heads, tokens, ...] inputs, in chunks.
+    """Run the gated delta rule over a prefill in chunks of tokens, and return (outputs, new recurrent state).
+
+    The inputs are [sequences, heads, tokens, ...].
 
     The value that a token writes to the state depends linearly on the earlier tokens' writes. That linear
     system is solved for all chunks at once with matmuls, so only the state passes from chunk to chunk.
@@ -112,12 +117,14 @@ def chunked(
 
 
 def _within_chunks(q: Tensor, k: Tensor, total: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each chunk's causal query-key products, and the inverse of (I + beta * its key-key products).
+    """Compute the two [chunk size, chunk size] matrices that the chunked delta rule needs for each chunk.
 
-    The products include the decay between the two tokens, from the cumulative log decay `total`. Both
-    matrices are built from diagonal blocks of 1, 2, 4... tokens. The decay between two tokens is split at the
-    boundary between their blocks, so that both factors are at most 1. The inverse uses block substitution,
-    because a power series would lose all precision on repeated tokens.
+    Return (the causal query-key products, the inverse of I + beta * the strictly causal key-key products).
+    Each product includes the decay between its two tokens, which comes from the cumulative log decay `total`.
+
+    Both matrices are built from diagonal blocks of 1, 2, 4... tokens. The decay between two tokens is split
+    at the boundary between their blocks, so that both factors are at most 1. The inverse uses block
+    substitution, because a power series would lose all precision on repeated tokens.
     """
     inverse, corners = _blocks(q.shape[2], q.device)
     query_overlaps = inverse * (q * k).sum(-1, keepdim=True)
@@ -132,7 +139,10 @@ def _within_chunks(q: Tensor, k: Tensor, total: Tensor, beta: Tensor) -> tuple[T
 
 @cache
 def _blocks(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Return the identity matrix, and for each level a mask of its diagonal blocks' lower left quarters."""
+    """Return (identity, masks), the constants for inverting a [size, size] triangular matrix block by block.
+
+    Mask i selects the lower left quarter of each diagonal block of side 2^(i + 1).
+    """
     later, earlier = torch.arange(size)[:, None], torch.arange(size)
     levels = torch.arange(size.bit_length() - 1)[:, None, None]
     corners = ((later ^ earlier) >> levels == 1) & (later > earlier)

@@ -38,12 +38,19 @@ def filled(shape: tuple[int, ...], value: int, dtype: torch.dtype, device: torch
 
 @cache
 def causal_mask(device: torch.device) -> Tensor:
-    """Return the fixed causal mask that the attention operator takes for every length. 1 means masked."""
+    """Return the 2048 x 2048 causal mask that the NPU's attention operator takes for any sequence length.
+
+    A value of 1 means masked.
+    """
     return torch.ones(2048, 2048, dtype=torch.int8).triu(1).to(device)
 
 
 def hadamard_gain(size: int) -> float:
-    """Return the factor that makes the `hadamard` matrix orthonormal. Weights' scales absorb it."""
+    """Return the factor by which the matrix from `hadamard(size)` must be multiplied to be orthonormal.
+
+    The factor is folded into the weights' quantization scales. It is 1 if `size` is 0, which means no
+    rotation.
+    """
     return float(2 ** ((size.bit_length() - 1) // 2) / size**0.5) if size else 1.0
 
 

@@ -1,7 +1,8 @@
-"""Converts weights to the [inputs, outputs] layouts of the NPU's matmul operators, and multiplies by them.
+"""Converts weights to the [inputs, outputs] layouts of the NPU's matmul operators, and runs the matmuls.
 
-A weight is one matrix, or a stack with a matrix per expert or head. The input of a stack is sorted by matrix,
-and `counts` gives each matrix's number of rows.
+A weight is either one matrix, or a stack with one matrix per expert or head. For a stack, the input rows must
+be sorted by the matrix that they are multiplied by, and the `counts` argument gives the number of rows for
+each matrix.
 """
 
 from abc import ABC, abstractmethod
@@ -23,9 +24,9 @@ NZ = 29  # The tiled format that the matrix unit reads directly.
 
 
 def pack(matrix: QuantizedMatrix) -> dict[str, Tensor]:
-    """Pack a matrix's 4-bit codes two to a byte, for the weight cache.
+    """Pack a quantized matrix's 4-bit values two to a byte, and return the tensors to cache on disk.
 
-    The device's own layouts are not published, so they are made on the device, in `AscendBackend.bind`.
+    The NPU's own weight layouts are not published, so `AscendBackend.bind` converts to them on the device.
     """
     low, high = matrix.codes.chunk(2, dim=1)
     zeros = {} if matrix.zeros is None else {"zeros": matrix.zeros}
@@ -33,7 +34,7 @@ def pack(matrix: QuantizedMatrix) -> dict[str, Tensor]:
 
 
 def codes_of(packed: PackedMatrices, index: int) -> Tensor:
-    """Return the int8 codes of matrix `index` of the stack, unpacking them if they are 4-bit."""
+    """Return the quantized values of expert or head `index` as int8, unpacking them if they are 4-bit."""
     if "codes" in packed.tensors:
         return packed.tensors["codes"][index]
     nibbles = packed.tensors["nibbles"][index]
@@ -42,7 +43,7 @@ def codes_of(packed: PackedMatrices, index: int) -> Tensor:
 
 
 def count_of(packed: PackedMatrices) -> int:
-    """Return the number of matrices in the stack."""
+    """Return the number of matrices in `packed`: one per expert or head, or 1 for a plain linear layer."""
     return len(next(iter(packed.tensors.values())))
 
 
@@ -61,7 +62,7 @@ def fallback_cause(packed: PackedMatrices) -> str | None:
 
 
 class Weight(ABC):
-    """Holds a matrix or a stack of matrices on the NPU. Calling the weight multiplies rows by it."""
+    """Holds a weight on the NPU: one matrix, or one per expert or head. `weight(x)` runs the matmul."""
 
     def __init__(self, packed: PackedMatrices, dtype: torch.dtype) -> None:
         self.count, self.outputs, self.dtype = count_of(packed), packed.outputs, dtype
@@ -70,12 +71,19 @@ class Weight(ABC):
         return self.multiply(self.prepare(x), counts)
 
     def prepare(self, x: Tensor) -> Tensor:
-        """Cast and transform rows for `multiply`. MoE layers do this once, before copying rows to experts."""
+        """Cast the activations `x` for `multiply`, and apply any Hadamard rotation that the format needs.
+
+        MoE layers call this once, before each token is copied to its experts.
+        """
         return cast(x, self.dtype)
 
     @abstractmethod
     def multiply(self, x: Tensor, counts: Tensor | None) -> Tensor:
-        """Multiply prepared rows by the weight. Results for rows beyond the sum of `counts` are undefined."""
+        """Return the product of the weight and the activations `x`, which must come from `prepare`.
+
+        If the weight has one matrix per expert or head, the rows of `x` are sorted by matrix, and `counts`
+        gives the number of rows for each matrix. Results for rows beyond the sum of `counts` are undefined.
+        """
 
     def _grouped(self, x: Tensor, values: Tensor, counts: Tensor | None, **operands: Tensor) -> Tensor:
         out: Tensor = npu.npu_grouped_matmul(
@@ -92,7 +100,7 @@ class Weight(ABC):
 
 
 class FloatWeight(Weight):
-    """Multiplies by unquantized matrices."""
+    """Holds an unquantized weight on the NPU, and multiplies by it with a plain or grouped matmul."""
 
     def __init__(self, packed: PackedMatrices, device: torch.device) -> None:
         values = packed.tensors["values"]
@@ -104,9 +112,10 @@ class FloatWeight(Weight):
 
 
 class QuantizedWeight(Weight):
-    """Holds quantized matrices as (codes, scales) pairs, one for each slice of `SLICE_OUTPUTS` outputs.
+    """Holds a quantized weight on the NPU, as integer values (codes) and scales. Subclasses multiply.
 
-    A stack always has a single slice.
+    A matrix that is too wide for one matmul, such as the LM head, is split into slices of `SLICE_OUTPUTS`
+    outputs. A weight with one matrix per expert or head is never split.
     """
 
     def __init__(self, packed: PackedMatrices, dtype: torch.dtype, device: torch.device) -> None:
@@ -127,16 +136,19 @@ class QuantizedWeight(Weight):
         return (x.view(-1, block) @ hadamard(block, self.dtype, x.device)).view(x.shape) if block else x
 
     def _lay_out(self, codes: Tensor, device: torch.device) -> Tensor:
-        """Convert one matrix's [outputs, inputs] codes to the operator's layout on the device."""
+        """Move one quantized [outputs, inputs] matrix to the NPU, in the layout that its matmul reads."""
         return _transposed(codes, device)
 
     @abstractmethod
     def _finish(self, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-        """Convert a slice's stacked codes and scales to the format and dtype that the operator takes."""
+        """Return the quantized values and their scales in the memory format and dtype that the matmul takes.
+
+        This is the last step of loading, after the experts' or heads' matrices have been stacked.
+        """
 
 
 class W8A8Weight(QuantizedWeight):
-    """Multiplies int8 weights in the NZ format by activations that are quantized to int8 per token."""
+    """Multiplies int8 weights, in the NPU's tiled NZ format, by activations quantized to int8 per token."""
 
     def _finish(self, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         # A grouped matmul with bfloat16 output accepts only bfloat16 scales.
@@ -150,7 +162,10 @@ class W8A8Weight(QuantizedWeight):
         return self.multiply_codes(codes, row_scales, counts)
 
     def multiply_codes(self, x: Tensor, row_scales: Tensor, counts: Tensor | None) -> Tensor:
-        """Multiply by rows that are already quantized to int8, with one scale each."""
+        """Multiply the weight by activations `x` that are already int8, with per-token `row_scales`.
+
+        For a grouped matmul, `counts` gives the number of rows of `x` for each expert or head.
+        """
         if self.count > 1:
             ((codes, scales),) = self._slices
             return self._grouped(x, codes, counts, scale=scales, per_token_scale=row_scales)
@@ -162,11 +177,11 @@ class W8A8Weight(QuantizedWeight):
 
 
 class WeightOnlyQuantWeight(QuantizedWeight):
-    """Multiplies 16-bit activations by integer weights, which the operator dequantizes as it goes.
+    """Multiplies 16-bit activations by integer weights, which the NPU's matmul dequantizes on the fly.
 
-    This implements W4A16 and W8A16. W4A8 uses it after rounding the activations to int8 and back. MXFP4 uses
-    it by writing each weight as the sum of two int4 codes: the two matrices of codes are concatenated along
-    the inputs, and the activations are repeated to match.
+    This class implements W4A16 and W8A16. It also emulates W4A8, by first rounding the activations to int8
+    and back. For MXFP4, each weight is written as the sum of two int4 values: the two int4 matrices are
+    concatenated along the inputs, and the activations are repeated to match.
     """
 
     def __init__(self, packed: PackedMatrices, dtype: torch.dtype, device: torch.device) -> None:
@@ -213,7 +228,7 @@ class WeightOnlyQuantWeight(QuantizedWeight):
 
 
 class ReferenceWeight(Weight):
-    """Multiplies with the reference's `linear`, for a weight that is outside the operators' limits."""
+    """Holds a weight that the NPU's fused matmuls do not support, and multiplies by it in plain torch."""
 
     def __init__(
         self, packed: PackedMatrices, device: torch.device, linear: Callable[[Tensor, PackedMatrices], Tensor]
@@ -236,7 +251,10 @@ class ReferenceWeight(Weight):
 
 
 def _transposed(matrix: Tensor, device: torch.device) -> Tensor:
-    """Move [..., outputs, n] to the device as [..., n, outputs], padded to `OUTPUT_ALIGNMENT` outputs."""
+    """Move `matrix` to the device, transposed from [..., outputs, n] to [..., n, outputs].
+
+    The outputs are zero-padded to a multiple of `OUTPUT_ALIGNMENT`.
+    """
     if padding := -matrix.shape[-2] % OUTPUT_ALIGNMENT:
         matrix = F.pad(matrix, (0, 0, 0, padding))
     return matrix.to(device).mT.contiguous()

@@ -1,6 +1,6 @@
 """Implements the `cpu` backend, whose C++ kernels are batch-invariant.
 
-A row's result depends neither on the other rows in the batch nor on the number of threads.
+A token's result depends neither on the other tokens in the batch nor on the number of threads.
 
 `backend` turns each operator into a call of `_native`, the extension module. `packing` lays out the weights
 for its matmuls, `arena` allocates the results, and `graphs` captures a step's calls for replay.

@@ -35,9 +35,10 @@ class Arena:
 
 
 def borrow(x: Tensor) -> Tensor:
-    """Return a non-owning view of `x`, which does not stop the arena from reusing its buffer.
+    """Return a non-owning view of `x`, which does not keep the memory of `x` reserved in the `Arena`.
 
-    This lets torch code in a captured graph refer to memory in the same way as the native calls do.
+    A captured graph keeps such views for its torch calls, just as it keeps raw addresses for its C++ calls.
+    The arena can then still reuse the buffer for later results.
     """
     storage = x.untyped_storage()
     memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())

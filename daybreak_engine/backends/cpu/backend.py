@@ -41,10 +41,10 @@ def _native_gating(gating: Gating) -> _native.Gating:
 class CpuBackend(Backend):
     """Implements every operator with batch-invariant C++ kernels, on a pool of `threads` threads.
 
-    Each method allocates its result from an arena and passes it to the native module to fill. `Backend`
+    Each method allocates its result from an `Arena` and passes it to the C++ extension to fill. `Backend`
     documents the operators. `instruction_set` selects the kernels, and "auto" means the fastest that the
-    processor supports. With `latent_dir`, sparse attention's latents are cached in a memory-mapped file
-    there.
+    processor supports. If `latent_dir` is given, the MLA latent cache of sparse attention layers is kept in a
+    memory-mapped file in that directory.
     """
 
     name = "cpu"
@@ -144,7 +144,10 @@ class CpuBackend(Backend):
         return total, out
 
     def _quantized_input(self, x: Tensor, weight: _native.Weight) -> Tensor | None:
-        """Return `x` as `fused_add_norm` last quantized it for `weight`, or None if it did not."""
+        """Return the quantized copy of `x` that the last `fused_add_norm` made for a matmul with `weight`.
+
+        Return None if there is no such copy, in which case the matmul quantizes `x`.
+        """
         last = self._quantized
         return last[2] if last and last[0] is x and last[1] is weight else None
 
@@ -237,7 +240,11 @@ class CpuBackend(Backend):
     def full_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, head_size: int, scale: float
     ) -> Tensor:
-        """Copy the keys and values into temporary pages, and run the paged kernel with no causal mask."""
+        """Return bidirectional attention with no KV cache, as in a vision encoder.
+
+        The keys and values are copied into temporary pages, so that the paged attention kernel can run on
+        them with no causal mask.
+        """
         (rows, width), tokens = keys.shape, self.page_tokens
         pages = -(-rows // tokens)
         key_pages = self._empty(pages, tokens * width).view(pages, -1, head_size, tokens).transpose(2, 3)

@@ -1,4 +1,4 @@
-"""Captures a step's native calls and replays them without Python, like a CUDA graph for the CPU."""
+"""Records a decode step's C++ kernel calls and replays them without Python, like a CUDA graph for the CPU."""
 
 import logging
 from collections.abc import Callable
@@ -16,7 +16,10 @@ log = logging.getLogger(__name__)
 
 
 class _TorchOpDetector(TorchDispatchMode):
-    """Collects the names of the non-view torch operations that run, since a replay would skip them."""
+    """Records the names of the torch operations, other than views, that run while a CPU graph is captured.
+
+    A CPU graph replays only C++ kernel calls, so a step that runs such an operation must stay eager.
+    """
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -33,7 +36,11 @@ class _TorchOpDetector(TorchDispatchMode):
 
 
 class CapturedGraph:
-    """Captures one step as native graphs, separated by the torch code that it runs through `in_torch`."""
+    """Records one decode step on the CPU, so that the step can be replayed without running the model's code.
+
+    The recording alternates between native graphs (lists of C++ kernel calls) and the torch functions, such
+    as collectives, that the step runs through `in_torch`.
+    """
 
     def __init__(self, machine: _native.Machine, arena: Arena) -> None:
         self._machine, self._arena = machine, arena
@@ -56,9 +63,10 @@ class CapturedGraph:
         return self._replay
 
     def in_torch(self, compute: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """Run `compute(*inputs)`, add that call to the capture, and start a new native graph after it.
+        """Return `compute(*inputs)`, and record the call so that each replay repeats it at this point.
 
-        The result is copied into the arena, so that later native calls find it at a fixed address.
+        The kernel calls that follow are recorded in a new native graph. The result is copied into an arena
+        buffer, so that those calls find it at a fixed address.
         """
         with _disable_current_modes():
             result = compute(*inputs)

@@ -25,14 +25,15 @@ from daybreak_engine.backends.cpu import _native
 from daybreak_engine.backends.reference import PackedMatrices
 from quant.schemes import GROUP_SIZE, QuantizedMatrix, WeightFormat
 
-PANEL = 16  # The outputs in a packed panel.
+PANEL = 16  # The number of output channels in a panel, the tile in which weights are packed.
 
 
 def pack(matrix: Tensor | QuantizedMatrix, gated: bool) -> dict[str, Tensor]:
-    """Pack an [outputs, inputs] matrix, and return its tensors by name.
+    """Pack an [outputs, inputs] weight matrix for the CPU GEMM kernels, and return the tensors by name.
 
-    "panels" has one row for each panel. An 8-bit matrix also has "scales", and a matrix whose columns are
-    permuted has "order". If `gated`, the matrix is an expert's gate rows followed by its up rows.
+    "panels" holds the weights, with one row for each panel (a tile of 16 output channels). An 8-bit matrix
+    also has "scales", and a matrix whose columns are permuted has "order". If `gated`, the matrix is an
+    expert's gate projection stacked on its up projection.
     """
     if isinstance(matrix, Tensor):
         return {"panels": _panels(matrix, gated).transpose(1, 2).flatten(1)}
@@ -65,7 +66,10 @@ def _is_affine(format: WeightFormat) -> bool:
 
 
 def bind(packed: PackedMatrices) -> _native.Weight:
-    """Wrap packed matrices as a native weight without copying, along with how to quantize their input."""
+    """Wrap packed weight matrices, without copying, in the `Weight` object that the C++ matmuls take.
+
+    The object also tells the kernels how to quantize the activations that the weight is multiplied by.
+    """
     panels, scales, format = packed.tensors["panels"], packed.tensors.get("scales"), packed.format
     storage = str(panels.dtype).removeprefix("torch.")
     if format:
@@ -88,7 +92,11 @@ def bind(packed: PackedMatrices) -> _native.Weight:
 
 
 def _panels(rows: Tensor, gated: bool) -> Tensor:
-    """Split rows into zero-padded [panels, 16, width]. If `gated`, alternate gate and up panels."""
+    """Split a weight matrix into panels of 16 output channels, as a zero-padded [panels, 16, width] tensor.
+
+    If `gated`, the first half of `rows` is a gate projection and the second half is an up projection, and
+    their panels are interleaved.
+    """
     if not gated:
         return torch.unflatten(F.pad(rows, (0, 0, 0, -len(rows) % PANEL)), 0, (-1, PANEL))
     if len(rows) % (2 * PANEL):

@@ -1,4 +1,4 @@
-"""Maps each operator to a Triton kernel, or to torch where one of its built-in kernels is enough."""
+"""Implements the NVIDIA GPU backend, which maps each model operator to a Triton or torch kernel."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -73,7 +73,10 @@ class TritonBackend(GraphBackend):
         self._attention_dtype = numerics.kv_dtype
 
     def pools(self, layout: StateLayout, dtype: torch.dtype, pages: int, slots: int) -> Pools:
-        """Allocate the KV cache and state slots in the GPU's layout, even in the interpreter."""
+        """Allocate the KV cache (`pages` pages) and the recurrent state (`slots` sequences' worth).
+
+        The GPU's memory layout is used even when the kernels run on the CPU in Triton's interpreter.
+        """
         return DevicePools(layout, dtype, pages, slots, self.page_tokens, self.device, self.accelerator)
 
     def pack(self, matrix: Tensor | QuantizedMatrix, gated: bool) -> dict[str, Tensor]:
@@ -234,7 +237,10 @@ class TritonBackend(GraphBackend):
         return residuals.hyper_connection_weights(logits, scales, bias, streams, iterations, eps)
 
     def _quantized(self, x: Tensor, weight: Weight) -> QuantizedInput:
-        """Return `x` in the input format of `weight`, reusing any copy that `fused_add_norm` made."""
+        """Return the activations `x` quantized for a matmul with `weight`.
+
+        If the preceding `fused_add_norm` already quantized `x` to the right format, its result is reused.
+        """
         if self._last_norm and self._last_norm[0] is x and self._last_norm[1] == weight.input_format:
             return self._last_norm[2]
         return activations.quantize_inputs(x, weight.input_format)

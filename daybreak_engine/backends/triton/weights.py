@@ -30,7 +30,10 @@ SCALE_BITS, FLOAT_MAX_ABS = 11, 2.0**14
 
 @dataclass(frozen=True)
 class Weight:
-    """Holds a stack of packed matrices on the device, and the format that their input must have."""
+    """Holds a layer's packed weight on the GPU, and the format to which its input must be quantized.
+
+    The weight is one matrix, or one matrix per expert or head.
+    """
 
     codes: Tensor  # [matrices, outputs, inputs], or [matrices, outputs, inputs / 8] int32 words for 4 bits
     scales: Tensor | None  # [matrices, outputs]
@@ -49,7 +52,11 @@ class Weight:
 
 
 def pack(matrix: Tensor | QuantizedMatrix) -> dict[str, Tensor]:
-    """Convert one matrix to the layout that the module's docstring describes."""
+    """Convert an [outputs, inputs] weight matrix to the layout that the Triton matmul kernel reads.
+
+    Return the tensors by name: "codes" holds the padded weights, with 4-bit values packed into int32 words. A
+    quantized matrix also has "scales", and a 4-bit one has "group_scales" and possibly "zeros".
+    """
     if isinstance(matrix, Tensor):
         return {"codes": _padded(matrix)}
     codes = _padded(matrix.codes)

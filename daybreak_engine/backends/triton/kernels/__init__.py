@@ -1,7 +1,7 @@
 """Holds the Triton kernels. In each module, a kernel is followed by the Python function that launches it.
 
 `common` has the shared argument types and helpers. `activations` quantizes the inputs of `matmul`, and
-`routing` groups its rows by expert. `state` writes the KV cache that `attention` and `indexer` read.
+`routing` groups tokens by expert. `state` writes the KV cache that `attention` and `indexer` read.
 `delta_rule` is linear attention, and `residuals` has the weighted residual connections.
 
 A launch depends only on tensor shapes, so it can be captured in a CUDA graph. Offsets are int64. No kernel

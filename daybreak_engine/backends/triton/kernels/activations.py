@@ -22,15 +22,16 @@ INPUT_BLOCK = 128
 class InputFormat:
     """Describes how activations are quantized for a weight's matmul.
 
-    Each row gets a Hadamard rotation, is scaled so that its largest magnitude is `max_abs`, and is cast to
-    `dtype`.
+    Each token's vector gets an optional Hadamard rotation, is scaled so that its largest magnitude is
+    `max_abs`, and is cast to `dtype`.
     """
 
     dtype: torch.dtype
     max_abs: float
     is_integer: bool = False  # Whether values are rounded to integers, even if `dtype` is a float dtype.
     rotation: int = 0  # The block size of the Hadamard rotation, or 0 for none.
-    planes: int = 1  # With 2, a second plane holds the rounding error of the first, for more precision.
+    # The number of `dtype` values stored per activation. A second one holds the first one's rounding error.
+    planes: int = 1
 
     @property
     def levels(self) -> int:
@@ -39,7 +40,7 @@ class InputFormat:
 
 
 class QuantizedInput(NamedTuple):
-    """Holds activations that were quantized to an `InputFormat`, with one scale for each row."""
+    """Holds a matmul's quantized input activations (`codes`), with one scale for each token or head."""
 
     codes: Tensor  # [rows, planes, padded width]
     scales: Tensor  # [rows]
@@ -56,9 +57,9 @@ def _allocate(x: Tensor, vectors: int, input_format: InputFormat) -> QuantizedIn
 
 @triton.jit
 def _hadamard(x, LEVELS: tl.constexpr):
-    """Apply the Hadamard rotation of `quant.rtn.rotate`, in `LEVELS` butterfly stages.
+    """Apply an orthonormal Hadamard transform to each block of 2^LEVELS channels, as `quant.rtn.rotate` does.
 
-    Each stage is written as a sum, which compiles to shuffles within a warp.
+    Each of the `LEVELS` butterfly stages is written as a sum, which compiles to shuffles within a warp.
     """
     ROWS: tl.constexpr = x.shape[0]
     COLUMNS: tl.constexpr = x.shape[1]
@@ -72,7 +73,11 @@ def _hadamard(x, LEVELS: tl.constexpr):
 
 @triton.jit
 def _store_quantized(x, out, vector, is_row, PADDED: tl.constexpr, FORMAT: tl.constexpr):
-    """Quantize the rows of `x` to `FORMAT`, and store their codes and scales. `x` must be zero-padded."""
+    """Quantize each row of the tile `x` to the `InputFormat` `FORMAT`, and store values and scales in `out`.
+
+    `vector` holds the rows' indices in `out`, and `is_row` masks the rows that exist. `PADDED` is the width
+    of `out`. The columns of `x` beyond its real width must be zero.
+    """
     PLANES: tl.constexpr = FORMAT.planes
     if FORMAT.rotation:
         x = _hadamard(x, FORMAT.levels)
@@ -158,10 +163,10 @@ def quantize_inputs(
     gating: Gating | None = None,
     topk_ids: Tensor | None = None,
 ) -> QuantizedInput:
-    """Quantize `x` for a matmul. If `x` has heads, each head is quantized as a row of its own.
+    """Quantize the activations `x` for a matmul, with one scale per token, or per head if `x` has heads.
 
-    With `up`, the value that is quantized is `glu(x, up, gating)`. With `topk_ids`, `x` has one row per
-    (token, expert) pair, and rows whose id is -1 are skipped.
+    If `up` is given, the kernel first computes the gated activation `glu(x, up, gating)`, and quantizes that.
+    If `topk_ids` is given, `x` has one row per (token, expert) pair, and rows whose id is -1 are skipped.
     """
     vectors, width, padded = x.shape[:-1].numel(), x.shape[-1], padded_inputs(x.shape[-1])
     out, (rows, columns, warps) = _allocate(x, vectors, input_format), row_tile(padded)
@@ -205,9 +210,11 @@ def normalize(
     y_factor: float = 1.0,
     input_format: InputFormat | None = None,
 ) -> tuple[Tensor, Tensor, QuantizedInput | None]:
-    """Return the sum `x + y * y_factor`, its norm, and the norm quantized to `input_format` if given.
+    """Run the fused kernel for a residual add, a norm and activation quantization.
 
-    The norm is LayerNorm if there is a bias, and otherwise RMSNorm.
+    Return (the residual, the normalized residual, the quantized normalized residual). The residual is
+    `x + y * y_factor`, or `x` if there is no `y`. The third item is None without `input_format`. The norm is
+    LayerNorm if there is a bias, and otherwise RMSNorm.
     """
     vectors, width = x.shape[:-1].numel(), x.shape[-1]
     total, out = x if y is None else empty(x, *x.shape), empty(x, len(x), x.shape[1:].numel())

@@ -1,8 +1,8 @@
 """Implements paged attention. One kernel serves grouped-query attention, dense MLA and sparse MLA.
 
-A tile's rows are several tokens times the query heads that share a KV head, so each key is loaded once for
-all of them. MLA uses its absorbed form, in prefill too. If there are too few tiles to fill the GPU, as in
-decode, each tile's context is also split among programs, and a second kernel merges the results.
+A query tile covers several tokens and the query heads that share a KV head, so each key is loaded once for
+the whole tile. MLA uses its absorbed form, in prefill too. If there are too few tiles to fill the GPU, as in
+decode, each tile's context is also split among programs (split-KV), and a second kernel merges the results.
 """
 
 import math
@@ -60,7 +60,7 @@ def load_scales(scales, page, head, entry, is_entry):
 
 @triton.jit
 def upcast(x, DTYPE: tl.constexpr):
-    """Convert int8 codes to `DTYPE`, which is exact even in bfloat16. Leave other dtypes unchanged."""
+    """Convert `x` to `DTYPE` if `x` is int8, which is exact even in bfloat16. Leave other dtypes as is."""
     if x.dtype == tl.int8:
         x = x.to(tl.float32).to(DTYPE)
     return x
@@ -74,11 +74,11 @@ def _attend(
     GROUP: tl.constexpr, PAGE: tl.constexpr, WIDTHS: tl.constexpr, COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """Compute attention for one tile of queries over one split of its context, with an online softmax.
+    """Compute paged attention for one tile of queries over one split-KV part of the context (online softmax).
 
-    `WIDTHS` holds the widths of a key, a value and `k_pe`, and `COLUMNS` holds them padded to powers of two.
-    With an int8 cache, the dot products use the unscaled codes. A token's key scale is then applied to its
-    score, and its value scale to its softmax weight.
+    `WIDTHS` holds the widths of a key, a value and `k_pe`, and `COLUMNS` holds those widths padded to powers
+    of two. With an int8 cache, the dot products use the raw int8 values. A token's key scale is then applied
+    to its score, and its value scale to its softmax weight.
     """
     sequence, _, first_row, end = locate(step, sequences, tl.program_id(0), TOKENS)
     if first_row >= end:
@@ -145,7 +145,7 @@ def _merge(
     parts, lse, out, vectors, splits, width,
     ROWS: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Combine the splits' partial outputs, weighted by their base-2 log-sum-exps."""
+    """Merge the partial outputs `parts` of split-KV attention into `out`, weighted by their base-2 `lse`."""
     vector = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None, None]
     split = tl.arange(0, SPLITS)[None, :, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, None, :]
@@ -163,10 +163,10 @@ def attend(
     k_pe: Tensor | None, batch: ForwardBatch, topk_indices: Tensor | None, scale: float,
     kv_dtype: torch.dtype, gpu: GpuProperties,
 ) -> Tensor:  # fmt: skip
-    """Return causal attention of [rows, heads, width] queries over the paged KV cache.
+    """Return causal attention of [tokens, heads, width] queries over the paged KV cache.
 
-    For MLA, `values` is None and `keys` holds the latents, which serve as both. With `topk_indices`, a row
-    attends only to those positions.
+    For MLA, `values` is None and `keys` holds the latents, which serve as both keys and values. If
+    `topk_indices` is given, each token attends only to the positions in its row of `topk_indices`.
     """
     if isinstance(keys, Int8Pages):  # A softmax weight times a scale could underflow in float16.
         dtype = torch.float32 if kv_dtype == torch.float32 else torch.bfloat16

@@ -27,11 +27,17 @@ class GpuProperties:
     shared_bytes: int  # The maximum shared memory that one program may use.
 
     def splits(self, programs: int, maximum: int) -> int:
-        """Return how many ways to split each program's loop, so that every SM gets about two programs."""
+        """Return the split-K or split-KV factor, from 1 to `maximum`, that gives each SM about two programs.
+
+        `programs` is the size of the launch grid before splitting.
+        """
         return max(1, min(maximum, 2 * self.num_sms // programs))
 
     def stages(self, stage_bytes: int, other_bytes: int, maximum: int) -> int:
-        """Return how many pipeline stages of `stage_bytes` fit in shared memory beside `other_bytes`."""
+        """Return how many software pipeline stages, from 1 to `maximum`, fit in a program's shared memory.
+
+        Each stage needs `stage_bytes`, and the kernel needs `other_bytes` for everything else.
+        """
         return max(1, min(maximum, (self.shared_bytes - other_bytes) // stage_bytes))
 
 
@@ -67,7 +73,7 @@ class BatchTensors(NamedTuple):
 
 
 def as_rows(x: Tensor) -> StridedRows:
-    """Wrap `x` with its strides, copying it first if its last dimension is not contiguous."""
+    """Return `x` and its strides as one kernel argument. `x` is copied if its last dimension is strided."""
     x = x if x.stride(-1) == 1 else x.contiguous()
     return StridedRows(x, x.stride(0), x.stride(1) if x.ndim == 3 else 0)
 
@@ -77,7 +83,7 @@ def as_pages(pages: Tensor) -> StridedPages:
 
 
 def with_scales(pages: Tensor | Int8Pages) -> tuple[StridedPages, StridedPages | None]:
-    """Return the kernel arguments for a cache tensor and its scales, which are None unless it is int8."""
+    """Return (values, scales) kernel arguments for a paged KV cache tensor. Only an int8 cache has scales."""
     if isinstance(pages, Int8Pages):
         return as_pages(pages.codes), as_pages(pages.scales)
     return as_pages(pages), None
@@ -104,24 +110,34 @@ def power_of_two(count: int, minimum: int = 1) -> int:
 
 
 def row_tile(width: int, maximum: int = 32) -> tuple[int, int, int]:
-    """Return the rows, columns and warps for a tile of at most `maximum` whole rows of `width` values."""
+    """Choose the tile for a row-wise kernel, such as a norm, and return (rows, columns, num_warps).
+
+    The tile holds at most `maximum` whole rows. Its columns are `width` rounded up to a power of two.
+    """
     columns = power_of_two(width)
     return max(1, min(maximum, TILE_VALUES // columns)), columns, max(4, min(16, columns // 512))
 
 
 def count_tiles(batch: ForwardBatch, tokens: int) -> int:
-    """Return how many programs to launch so that `locate` covers the batch in tiles of `tokens` rows."""
+    """Return the grid size for a kernel in which each program handles up to `tokens` tokens of one sequence.
+
+    The count is an upper bound that depends only on the batch's shape. Each program finds its tokens with
+    `locate`.
+    """
     rows = len(batch.positions)
     return rows if tokens == 1 else rows // tokens + len(batch.slots)
 
 
 @triton.jit
 def locate(step, sequences, tile, TOKENS: tl.constexpr):
-    """Find the sequence and the rows that tile number `tile` covers, for tiles of `TOKENS` rows.
+    """Map the program index `tile` to the sequence, and the up to `TOKENS` tokens of it, that it handles.
 
-    The result is the sequence's index, the sequence's first row, the tile's first row, and the sequence's end
-    row (exclusive). No tile spans two sequences. The launch cannot depend on the sequences' lengths, so if
-    `TOKENS` > 1 each sequence gets one extra tile, which may start past its end.
+    `step` holds the batch's index tensors, and `sequences` is the number of sequences. Return (sequence
+    index, sequence's first token, tile's first token, sequence's end), where the last three are indices into
+    the batch and the end is exclusive.
+
+    No tile spans two sequences. The grid size cannot depend on the sequences' lengths, so if `TOKENS` > 1
+    each sequence gets one extra tile, which may start past the sequence's end.
     """
     EXTRA: tl.constexpr = 1 if TOKENS > 1 else 0
     sequence = -1

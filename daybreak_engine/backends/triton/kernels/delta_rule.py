@@ -34,7 +34,7 @@ CHUNK = tl.constexpr(16)
 
 
 class Gates(NamedTuple):
-    """Bundles the tensors from which the kernels compute each token's decay and beta."""
+    """Holds the tensors from which the delta rule computes each token's decay and update rate (beta)."""
 
     decay_logits: StridedRows
     beta_logits: StridedRows
@@ -52,9 +52,10 @@ class RuleConfig:
 
 
 class Chunks(NamedTuple):
-    """Holds the results of `_prepare_chunks` for `_run_chunks`.
+    """Holds the intermediate tensors that the gated delta rule's first prefill kernel passes to the second.
 
-    The first four tensors are [rows, heads, head size], and the last two are [rows, heads, CHUNK].
+    `_prepare_chunks` writes them, and `_run_chunks` reads them. The first four tensors are
+    [tokens, heads, head size], and the last two are [tokens, heads, CHUNK].
     """
 
     queries: Tensor  # The queries, times the decay since the chunk's start.
@@ -89,7 +90,10 @@ def _log_decay(gates, row, head, channel, inside, CONFIG: tl.constexpr):
 
 @triton.jit
 def _state_tile(state, slot_size, step, head, key, value, SIZE: tl.constexpr):
-    """Return pointers to this program's tile of its sequence's recurrent state, and their bounds mask."""
+    """Return (pointers, bounds mask) for the `key` by `value` tile of one head's recurrent state matrix.
+
+    The state is that of sequence number `program_id(0)` in the batch `step`.
+    """
     slot = tl.load(step.slots + tl.program_id(0)).to(tl.int64)
     return state + slot * slot_size + (head * SIZE + key) * SIZE + value, (key < SIZE) & (value < SIZE)
 
@@ -99,7 +103,7 @@ def _step(
     queries, keys, values, gates, state, slot_size, step, out,
     SIZE: tl.constexpr, CONFIG: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
-    """Apply one token per sequence to the recurrent state, and write its output."""
+    """Run one decode step of the gated delta rule: update each sequence's `state`, and write its output."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     key, value = tl.arange(0, KEYS)[:, None], tl.program_id(2) * VALUES + tl.arange(0, VALUES)[None, :]
     key_head = head // CONFIG.group
@@ -121,7 +125,10 @@ def _prepare_chunks(
     queries, keys, gates, step, sequences, chunks,
     SIZE: tl.constexpr, CONFIG: tl.constexpr, KEYS: tl.constexpr, SLICE: tl.constexpr,
 ):  # fmt: skip
-    """Compute the `Chunks` tensors for one chunk and one head."""
+    """Compute the terms of the chunked gated delta rule that do not depend on the recurrent state.
+
+    Each program handles one chunk of tokens and one head, and writes to `chunks` for `_run_chunks` to read.
+    """
     _, _, first_row, end = locate(step, sequences, tl.program_id(0), CHUNK)
     if first_row >= end:
         return
@@ -167,7 +174,10 @@ def _prepare_chunks(
 def _run_chunks(
     chunks, values, state, slot_size, step, out, SIZE: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr
 ):
-    """Apply one sequence's chunks to its recurrent state in order, and write their outputs."""
+    """Finish the gated delta rule's prefill: step through a sequence's chunks in order, updating `state`.
+
+    `chunks` holds the terms from `_prepare_chunks`. Each token's output is written to `out`.
+    """
     head, heads = tl.program_id(1), tl.num_programs(1)
     key, value = tl.arange(0, KEYS), tl.program_id(2) * VALUES + tl.arange(0, VALUES)[None, :]
     at, inside = _state_tile(state, slot_size, step, head, key[:, None], value, SIZE)

@@ -1,7 +1,8 @@
-"""Implements the top-k indexer of sparse attention.
+"""Implements sparse attention's indexer, which selects the top-k cached tokens for each query token.
 
-One kernel scores every cached key on the tensor cores. A second finds the best by radix selection, without
-sorting. One program makes a row's whole selection, so its time grows with the context length.
+One kernel scores every cached key on the tensor cores. A second kernel finds the best keys by radix
+selection, without sorting. One program makes a query token's whole selection, so the time grows with the
+context length.
 """
 
 import torch
@@ -34,10 +35,10 @@ def _score(
     POOL: tl.constexpr, PAGE: tl.constexpr, WIDTH: tl.constexpr,
     HEADS: tl.constexpr, COLUMNS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """Score one row's cached keys, and write the scores to `sort_keys`.
+    """Score the cached indexer keys against one query token, and write the scores to `sort_keys`.
 
-    A sort key is a score's bits, transformed so that they order correctly as unsigned integers. A row with at
-    most `count` keys is skipped, because all of them are selected.
+    A sort key is a score's bits, transformed so that they order correctly as unsigned integers. A token that
+    sees at most `count` keys is skipped, because all those keys are selected.
     """
     row = first_row + tl.program_id(0)
     entries = (tl.load(step.positions + row) + 1) // POOL
@@ -65,7 +66,12 @@ def _select_topk(
     sort_keys, positions, out, first_row, max_entries, count, out_width,
     POOL: tl.constexpr, ENTRIES: tl.constexpr,
 ):  # fmt: skip
-    """Write the positions of one row's `count` best entries in ascending order, then its open pool's."""
+    """Select one query token's `count` highest-scoring keys by radix selection, and write their positions.
+
+    Each key stands for a group of `POOL` consecutive tokens. The query's row of `out` gets the selected
+    groups' token positions in ascending order, then the latest positions that do not yet fill a group, then
+    -1 as padding.
+    """
     row, offset = (first_row + tl.program_id(0)).to(tl.int64), tl.arange(0, ENTRIES)
     length = tl.load(positions + row) + 1
     entries = length // POOL

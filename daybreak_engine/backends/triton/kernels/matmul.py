@@ -1,4 +1,4 @@
-"""Implements one matmul kernel for every weight format: for a plain matrix, a matrix per head, or experts.
+"""Implements one matmul kernel for all weight formats, and for plain, per-head and per-expert weights.
 
 The kernel computes the transposed product, weights times activations. Hopper's `wgmma` instruction needs 64
 rows in its left operand, which may come from registers. With the weights on the left, a small batch wastes
@@ -32,7 +32,7 @@ MAX_SPLITS = 16
 class ExpertGroups(NamedTuple):
     """Lists the (token, expert) pairs that are routed to each expert.
 
-    A pair is an index into the flattened `topk_ids`: the row times the top-k, plus the column.
+    A pair is stored as its index into the flattened `topk_ids`, which is `token * top_k + choice`.
     """
 
     counts: Tensor  # [experts]
@@ -50,7 +50,7 @@ class Tile(NamedTuple):
 
 
 def choose_tile(rows: int, weight: Weight, inputs: int, gpu: GpuProperties) -> Tile:
-    """Choose the launch configuration for multiplying `rows` rows by `weight`.
+    """Choose the matmul's tile sizes, warps and stages for multiplying a [rows, inputs] batch by `weight`.
 
     A small batch is memory-bound, and gets narrow tiles with long loads. A large batch gets tiles that fill
     the tensor cores.
@@ -71,15 +71,15 @@ def choose_tile(rows: int, weight: Weight, inputs: int, gpu: GpuProperties) -> T
 def _as_float16(bits):
     """Reinterpret the low 16 bits of `bits` as a float16.
 
-    Integer-to-float conversion would be slower than the memory loads. Callers instead put a code in the
-    mantissa of 1024.0, and subtract an offset afterwards.
+    Dequantization uses this because an integer-to-float conversion would be slower than the memory loads.
+    Callers instead put the quantized integer in the mantissa of 1024.0, and subtract an offset afterwards.
     """
     return bits.to(tl.int16).to(tl.float16, bitcast=True)
 
 
 @triton.jit
 def _decode_nibbles(words, scales, zeros, FP4: tl.constexpr):
-    """Dequantize packed 4-bit codes to float16 [outputs, inputs], two codes at a time.
+    """Dequantize a tile of packed 4-bit weights to float16 [outputs, inputs], two values at a time.
 
     `words` is [outputs, inputs / 8], and `scales` and `zeros` are [outputs, groups].
     """
@@ -110,10 +110,11 @@ def _multiply(
     FP4: tl.constexpr, PLANES: tl.constexpr, EXPERTS: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
-    """Compute one tile of the product of `x` and a weight.
+    """Compute one output tile of the matmul of the activations `x` by the weight in `codes` and its scales.
 
-    The grid is (row tiles, output tiles, heads * splits). With `groups`, a row tile holds pairs of one
-    expert, and `pairs_per_row` consecutive pairs read the same row of `x`.
+    The grid is (row tiles, output tiles, heads * splits). For MoE, `groups` lists each expert's (token,
+    expert) pairs, and a row tile holds pairs of one expert. `pairs_per_row` consecutive pairs then read the
+    same row of `x`.
     """
     tile, split = tl.program_id(0), tl.program_id(2) % splits
     if groups is None:
@@ -169,9 +170,10 @@ def _multiply(
 
 
 def multiply(x: QuantizedInput, weight: Weight, bias: Tensor | None, gpu: GpuProperties) -> Tensor:
-    """Return `x @ weight.T + bias` as [rows, heads * outputs], where each head has its own matrix.
+    """Return `x @ weight.T + bias` as [tokens, outputs].
 
-    If there are too few tiles to fill the GPU, the inputs are also split among programs (split-K).
+    If `weight` has one matrix per head, the result is [tokens, heads * outputs]. If there are too few tiles
+    to fill the GPU, the inputs are also split among programs (split-K).
     """
     rows, inputs = len(x.codes) // weight.matrices, x.codes.shape[2]
     tile = choose_tile(rows, weight, inputs, gpu)
@@ -187,9 +189,10 @@ def multiply(x: QuantizedInput, weight: Weight, bias: Tensor | None, gpu: GpuPro
 def multiply_grouped(
     x: QuantizedInput, weight: Weight, groups: ExpertGroups, pairs: int, gpu: GpuProperties
 ) -> Tensor:
-    """Multiply each (token, expert) pair's input by its expert's matrix, and return [pairs, outputs].
+    """Run the MoE grouped matmul: multiply each token by the matrix of each expert that it is routed to.
 
-    `x` has one row for each token, or one for each pair. The rows of skipped pairs are undefined.
+    `pairs` is the number of (token, expert) pairs, and the result is [pairs, outputs]. `x` has one row for
+    each token, or one for each pair. The result is undefined for pairs that `groups` does not list.
     """
     experts, rows = groups.pairs.shape
     # A tile has room for twice the average number of rows per expert, so most experts need one tile and load

@@ -1,4 +1,8 @@
-"""Implements the weighted residual connections: attention residuals and hyper-connections."""
+"""Implements the kernels for two learned replacements of the plain residual sum.
+
+Attention residuals mix earlier layers' outputs with softmax weights. Hyper-connections keep several residual
+streams, and mix the streams at each sublayer.
+"""
 
 from collections.abc import Sequence
 
@@ -70,7 +74,11 @@ def attention_residual_weights(parts: Sequence[Tensor], norm: Tensor, query: Ten
 def _hyper_connection_weights(
     logits, scales, bias, eps, out, rows, iterations, N: tl.constexpr, SIDE: tl.constexpr, ROWS: tl.constexpr
 ):
-    """Compute the mixing weights of `N` residual streams, in tiles of [rows, old streams, new streams]."""
+    """Compute the per-token weights that mix the `N` parallel residual streams of hyper-connections.
+
+    `Backend.hyper_connection_weights` defines the result. A tile is [ROWS tokens, old streams, new streams],
+    and `SIDE` is `N` padded to a power of two.
+    """
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None, None]
     old, new = tl.arange(0, SIDE)[None, :, None], tl.arange(0, SIDE)[None, None, :]
     logits_at, is_row = logits.data + tl.minimum(row, rows - 1) * logits.row, row < rows

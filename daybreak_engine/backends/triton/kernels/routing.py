@@ -1,4 +1,4 @@
-"""Implements MoE routing: selecting experts, grouping rows by expert, and summing the experts' outputs."""
+"""Implements MoE routing: selecting experts, grouping tokens by expert, and summing the experts' outputs."""
 
 import torch
 import triton.language as tl
@@ -24,9 +24,10 @@ def _select_experts(
     ROUTING: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr,
     MEMBERS: tl.constexpr, TOP_K: tl.constexpr,
 ):  # fmt: skip
-    """Select the top-k experts for a tile of rows, and write their ids and weights.
+    """Select the top-k experts for a tile of `ROWS` tokens, and write their ids and weights.
 
-    Each group of `SIZE` experts is padded to `MEMBERS` columns, and `TOP_K` is padded to a power of two.
+    For grouped routing, each group of `SIZE` experts takes `MEMBERS` columns of the tile. `MEMBERS`, `GROUPS`
+    and `TOP_K` are the group size, the number of groups and the top-k, padded to powers of two.
     """
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = tl.arange(0, GROUPS * MEMBERS)[None, :]
@@ -89,9 +90,10 @@ def select_experts(logits: Tensor, routing: Routing, bias: Tensor | None) -> tup
 
 @kernel
 def _group(topk_ids, groups, pairs, rows, experts, EXPERTS: tl.constexpr, PAIRS: tl.constexpr):
-    """List the (token, expert) pairs of `EXPERTS` experts in `groups`.
+    """For each expert, write to `groups` the indices of the entries of `topk_ids` that select that expert.
 
-    A row selects an expert at most once, so an expert's list needs at most `rows` entries.
+    Each program handles `EXPERTS` experts. `pairs` is the size of `topk_ids`, and `rows` is the number of
+    tokens. A token selects an expert at most once, so an expert's list needs at most `rows` entries.
     """
     expert = tl.program_id(0) * EXPERTS + tl.arange(0, EXPERTS)[:, None]
     counts = tl.full((EXPERTS, 1), 0, tl.int32)

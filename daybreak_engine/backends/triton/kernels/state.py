@@ -1,7 +1,8 @@
-"""Implements rotary embeddings, KV cache writes, key pooling and the causal convolution.
+"""Implements rotary embeddings, KV cache writes, the pooling of indexer keys, and the causal convolution.
 
-Pooling and the convolution keep a sequence's last few tokens in its state slot. Only the sequence's first
-tile reads the slot, so the same tile updates it, after a barrier.
+Key pooling and the convolution save a sequence's last few tokens in its recurrent state slot for the next
+step. Only the program with the sequence's first tile of tokens reads the slot, so that program also updates
+the slot, after a barrier.
 """
 
 import torch
@@ -59,7 +60,10 @@ def apply_rotary_emb(x: Tensor, cos_sin: Tensor, interleaved: bool) -> None:
 
 @triton.jit
 def _write(pages, step, sequence, entry, is_entry, head, channel, is_channel, x, limit, PAGE: tl.constexpr):
-    """Clamp `x` to +/-`limit`, and store it at a sequence's cache entries, found through the page table."""
+    """Store `x`, clamped to +/-`limit`, in the paged KV cache `pages`, using the page table of `sequence`.
+
+    `entry` holds the indices within the sequence. `is_entry` and `is_channel` are the bounds masks.
+    """
     page = tl.load(step.table + sequence * step.table_row + entry // PAGE, is_entry, 0).to(tl.int64)
     at = pages.data + page * pages.page + entry % PAGE * pages.entry + head * pages.head
     stored = downcast(tl.minimum(tl.maximum(x, -limit), limit), pages.data.dtype.element_ty)
@@ -97,7 +101,7 @@ def _store_int8(
     x, codes, scales, step, sequences,
     WIDTH: tl.constexpr, PAGE: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Quantize one head of a tile of tokens to int8, and write the codes and scales to the KV cache."""
+    """Quantize one KV head of a tile of tokens to int8, and write the values and scales to the KV cache."""
     sequence, _, first_row, end = locate(step, sequences, tl.program_id(0), TOKENS)
     row, head = (first_row + tl.arange(0, TOKENS)).to(tl.int64)[:, None], tl.program_id(1)
     channel = tl.arange(0, COLUMNS)[None, :]
@@ -126,7 +130,10 @@ def reshape_and_cache(x: Tensor, pages: Pages, batch: ForwardBatch) -> None:
 
 
 def _tile(x: Tensor, batch: ForwardBatch) -> tuple[int, int]:
-    """Return a tile's tokens and columns: one token in decode, and `TILE_TOKENS` otherwise."""
+    """Return the (tokens, columns) tile size for the cache write and convolution kernels.
+
+    A tile has one token in a decode step, and `TILE_TOKENS` tokens otherwise.
+    """
     tokens, columns = (1, 1024) if len(x) == len(batch.slots) else (TILE_TOKENS, 128)
     return tokens, min(columns, power_of_two(x.shape[1]))
 
@@ -136,9 +143,11 @@ def _pool_and_cache(
     keys, gates, gate_bias, open_pools, slot_size, pages, step, sequences, limit, width,
     POOL: tl.constexpr, PAGE: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Cache the pooled key of each pool that ends in this tile's rows, and save the unfinished pool.
+    """Compress each complete group of `POOL` tokens' indexer keys into one key, and write it to `pages`.
 
-    The tile is [pools, tokens in a pool, channels].
+    `Backend.pool_and_cache` defines the result. Each program handles the groups that end among its `TOKENS`
+    tokens, as a [groups, POOL, channels] tile. The keys and gates of a sequence's last, incomplete group are
+    saved in `open_pools` for the next step.
     """
     sequence, start, first_row, end = locate(step, sequences, tl.program_id(0), TOKENS)
     offset = tl.load(step.positions + start) - start  # A row plus this offset is its position.
@@ -178,7 +187,11 @@ def pool_and_cache(
 
 @triton.jit
 def _load_conv_inputs(x, past, row, start, column, inside, width, PAST: tl.constexpr):
-    """Load the convolution's inputs at `row`. Rows before the sequence's `start` come from its state slot."""
+    """Load the causal convolution's inputs for the tokens at batch indices `row`.
+
+    `start` is the index of the sequence's first token in this step. Inputs from `start` on are read from `x`.
+    Earlier inputs are read from `past`, the `PAST` inputs that were saved by previous steps.
+    """
     new = tl.load(x.data + row.to(tl.int64) * x.row + column, inside & (row >= start), 0.0)
     return new + tl.load(past + (row - start + PAST) * width + column, inside & (row < start), 0.0)
 
