@@ -1,4 +1,7 @@
-"""Caches packed weights and checkpoint digests on disk, so that a host's workers compute each only once."""
+"""Caches weights on disk in the kernels' layout, so that the workers on a host convert a model only once.
+
+Checkpoints' content hashes are cached in the same way.
+"""
 
 import hashlib
 import logging
@@ -26,10 +29,10 @@ WEIGHTS_FOLDER, PROGRESS_FOLDER = "weights", "quantize"  # Within --cache-dir.
 
 
 def restrict_to_owner(cache_dir: Path) -> None:
-    """Remove other users' access to the packed weights and calibration progress in `cache_dir`.
+    """Remove group and other users' permissions from the cached weights and calibration files in `cache_dir`.
 
-    An existing cache may have been created with the umask's modes. A folder that was given as --cache-dir
-    keeps its own mode, since it may hold other things.
+    An existing cache may have been created with looser permissions. `cache_dir` itself is changed only if it
+    is the default cache folder, because a folder that the user chose may hold other things.
     """
     paths = []
     with suppress(RuntimeError):  # A user with no home folder has no default.
@@ -45,7 +48,10 @@ def restrict_to_owner(cache_dir: Path) -> None:
 
 
 def _check_readable(pack: Path) -> None:
-    """Refuse a packed file that this user cannot reach, as when another user ran --prepare-only."""
+    """Raise a SetupError if file permissions keep this user from reading the cached weights file `pack`.
+
+    This happens when another user filled the cache with --prepare-only.
+    """
     for path in (*reversed(pack.parents), pack):
         needed = os.R_OK if path == pack else os.X_OK
         if os.path.exists(path) and not os.access(path, needed, effective_ids=True):
@@ -59,17 +65,17 @@ def _check_readable(pack: Path) -> None:
 
 
 class WeightCache:
-    """Stores sets of tensors as pack files in --cache-dir, and memory-maps them for every worker."""
+    """Caches converted weights as files in --cache-dir, which all workers on the host memory-map."""
 
     def __init__(self, cache_dir: Path) -> None:
         self._folder = cache_dir / WEIGHTS_FOLDER
         restrict_to_owner(cache_dir)
 
     def get(self, recipe: str, make: Callable[[], Iterable[tuple[str, Tensor]]]) -> dict[str, Tensor]:
-        """Return the cached tensors for the key `recipe`, memory-mapped.
+        """Return a set of cached tensors by name, memory-mapped from disk. `recipe` is the cache key.
 
-        If there is no valid copy, call `make` and store its tensors first. A file lock lets only one process
-        do so.
+        If the entry is missing or damaged, `make` is called first and its tensors are stored. A file lock
+        ensures that only one process builds an entry.
         """
         path = self._path(recipe)
         _check_readable(path)
@@ -95,10 +101,11 @@ class WeightCache:
             return tensors
 
     def content_digest(self, checkpoint: Checkpoint) -> str:
-        """Return the checkpoint's content digest, cached because computing it reads every file.
+        """Return the SHA-256 of the checkpoint's tensors, from the cache if possible.
 
-        If a manifest lists the files, their hashes are the cache key, so the entry is valid on any host.
-        Otherwise the entry is valid for as long as the files are unchanged.
+        Computing the hash reads every file. If the checkpoint has a manifest with a hash of each file, those
+        hashes are the cache key, so the entry is valid on any host. Otherwise the entry is valid for as long
+        as the files are unchanged.
         """
 
         def compute() -> str:

@@ -73,13 +73,13 @@ class Checkpoint:
         return tensor
 
     def stamp(self) -> str:
-        """Return a hash that changes when any file does. It is computed from file metadata alone."""
+        """Hash the files' paths, sizes, times and inodes, to detect changes without reading the files."""
         stats = [(str(path.resolve()), os.stat(path)) for path in self.files]
         facts = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for path, s in stats]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
     def content_digest(self) -> str:
-        """Return the SHA-256 of all tensors in name order, whatever the path or the sharding."""
+        """Return the SHA-256 of all tensors in name order. It does not depend on file paths or sharding."""
         digest = hashlib.sha256()
         for name, stored in sorted(self.tensors.items()):
             digest.update(json.dumps([name, stored.dtype, stored.shape]).encode())

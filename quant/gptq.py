@@ -19,7 +19,10 @@ STRIP = 256
 
 
 def compute_hessian(x: Tensor) -> Tensor:
-    """Return the Hessian x' x of inputs of [tokens, features]. Only the lower half is computed."""
+    """Return GPTQ's Hessian `x.T @ x` for activations `x` of shape [tokens, features].
+
+    To save time, the lower triangle is computed and then mirrored.
+    """
     lower = x.new_zeros(x.shape[1], x.shape[1])
     for first in range(0, x.shape[1], STRIP):
         lower[first:, first : first + STRIP] = x[:, first:].T @ x[:, first : first + STRIP]
@@ -27,10 +30,10 @@ def compute_hessian(x: Tensor) -> Tensor:
 
 
 def damp_hessian(hessian: Tensor, rows: float) -> Tensor:
-    """Add damping to a Hessian's diagonal, in place, and return it.
+    """Add damping to a Hessian's diagonal, in place, and return the Hessian.
 
-    `rows` is the number of tokens that it was computed from. The fewer they are, the stronger the damping,
-    since the correlations are less reliable.
+    `rows` is the number of calibration tokens behind the Hessian. Fewer tokens give stronger damping, because
+    the estimated correlations are less reliable.
     """
     diagonal = hessian.diagonal()
     floor = DAMPING * diagonal.median() + 1e-8 * diagonal.max() + 1e-20
@@ -39,9 +42,10 @@ def damp_hessian(hessian: Tensor, rows: float) -> Tensor:
 
 
 def scales_for(weight: Tensor, format: WeightFormat, importance: Tensor) -> Tensor:
-    """Return a matrix's quantization scales, which are exactly representable in bfloat16.
+    """Return a matrix's quantization scales as [outputs, groups], rounded to bfloat16 values.
 
-    A 4-bit group is clipped where that lowers its squared error, weighted by each column's `importance`.
+    A 4-bit scale may clip a group's largest weights if that lowers the group's squared error. `importance`
+    weights each input column's error.
     """
     if format.bits == 8:
         return (weight.abs().amax(1, keepdim=True) * (1.004 / 127)).bfloat16().float()
@@ -51,17 +55,20 @@ def scales_for(weight: Tensor, format: WeightFormat, importance: Tensor) -> Tens
 
 
 def quantize_weighted_rtn(weight: Tensor, format: WeightFormat, importance: Tensor) -> QuantizedMatrix:
-    """Quantize a matrix by round-to-nearest, with scales that favour the columns of high `importance`."""
+    """Quantize a matrix by round-to-nearest, without GPTQ's error compensation.
+
+    4-bit scales are chosen to minimize the squared error, with each input column weighted by `importance`.
+    """
     scales = scales_for(weight, format, importance)
     codes = (weight.unflatten(1, (-1, format.group)) / nonzero(scales)[..., None]).round_()
     return QuantizedMatrix(format, codes.clamp_(*_limits(format)).flatten(1).to(torch.int8), scales)
 
 
 def quantize_gptq(weights: Tensor, hessians: Tensor, format: WeightFormat) -> list[QuantizedMatrix]:
-    """Quantize a batch of matrices with GPTQ, taking the inputs with the largest activations first.
+    """Quantize a batch of matrices with GPTQ, starting with the columns that have the largest activations.
 
-    `weights` is [matrices, outputs, inputs] and `hessians` [matrices, inputs, inputs]. The
-    scales are fixed beforehand, so the result needs no `g_idx`.
+    `weights` is [matrices, outputs, inputs] and `hessians` [matrices, inputs, inputs]. The scales are fixed
+    beforehand, so the result needs no `g_idx`.
     """
     count, outputs, inputs = weights.shape
     order = hessians.diagonal(dim1=1, dim2=2).argsort(stable=True)
@@ -81,10 +88,11 @@ def quantize_gptq(weights: Tensor, hessians: Tensor, format: WeightFormat) -> li
 
 
 def _quantize_columns(columns: Tensor, steps: Tensor, feedback: Tensor, format: WeightFormat) -> Tensor:
-    """Quantize columns from last to first with error feedback, and return their codes.
+    """Run GPTQ's inner loop: quantize the columns from last to first, and return the integer values.
 
-    `columns`, their scales `steps` and the result are [matrices, inputs, outputs]. `feedback` is [matrices,
-    inputs, inputs]. `columns` is overwritten with the quantization errors.
+    Each column is first adjusted for the errors of the columns already quantized, weighted by `feedback`,
+    which is [matrices, inputs, inputs]. The weights `columns`, their scales `steps` and the result are
+    [matrices, inputs, outputs]. `columns` is overwritten with the quantization errors.
     """
     codes, (low, high) = torch.empty(columns.shape, dtype=torch.int8), _limits(format)
     for end in range(columns.shape[1], 0, -BLOCK):

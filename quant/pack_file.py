@@ -1,7 +1,8 @@
-"""Implements the file format of packed weights: written once as a stream, then mapped by every worker.
+"""Implements the weight cache's file format (a "pack file"), which is written once and then memory-mapped.
 
-Layout: the tensors, each on a 64-byte boundary; a JSON index of [dtype, shape, offset] by name;
-and a footer with the index's length, the XXH3 of all before it, the version and the magic.
+A file holds the tensors, each on a 64-byte boundary, then a JSON index of [dtype, shape, offset] by name,
+then a footer. The footer holds the index's length, an XXH3 checksum of the tensors and the index, the format
+version and the magic bytes.
 """
 
 import contextlib
@@ -30,7 +31,7 @@ WRITE_BYTES = 2 << 20
 
 
 def write_pack(path: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    """Write tensors to a pack file, atomically. The caller must ensure that there is only one writer."""
+    """Write tensors to a weight cache file, atomically. The caller must be the only writer."""
     checksum, index, size = xxhash.xxh3_64(), {}, 0
     with _atomic_write(path) as file:
         pending = bytearray()
@@ -82,7 +83,10 @@ def _atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 def map_pack(path: Path) -> dict[str, Tensor] | None:
-    """Memory-map a pack file's tensors, read-only. Return None if it is missing, damaged or outdated."""
+    """Memory-map a weight cache file read-only, and return its tensors by name.
+
+    Returns None if the file is missing, damaged or of another format version.
+    """
     try:
         with path.open("rb") as file:
             mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

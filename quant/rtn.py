@@ -24,10 +24,11 @@ def _hadamard(size: int) -> Tensor:
 
 
 def rotate(x: Tensor, block: int) -> Tensor:
-    """Multiply each block of the last dimension by the orthonormal Hadamard matrix, which is its own inverse.
+    """Apply an orthonormal Hadamard transform to each run of `block` values along the last dimension of `x`.
 
-    A `block` of 0 leaves `x` unchanged. Hosts that share KV blocks must quantize weights identically, so the
-    product is taken in float64, where a BLAS library's order of summation does not show in the result.
+    The transform is its own inverse, and a `block` of 0 leaves `x` unchanged. The product is computed in
+    float64, so that the result does not depend on the BLAS library's order of summation: hosts that share KV
+    cache must quantize weights identically.
     """
     if not block:
         return x
@@ -36,7 +37,7 @@ def rotate(x: Tensor, block: int) -> Tensor:
 
 
 def quantize(weight: Tensor, format: WeightFormat) -> QuantizedMatrix:
-    """Rotate a float matrix as `format` says, and quantize it by round-to-nearest."""
+    """Quantize a float matrix by round-to-nearest, after the Hadamard rotation of `format`, if any."""
     outputs, inputs = weight.shape
     codes = torch.empty(outputs, inputs, dtype=torch.int8)
     scales = torch.empty(outputs, inputs // format.group)
@@ -49,7 +50,10 @@ def quantize(weight: Tensor, format: WeightFormat) -> QuantizedMatrix:
 
 
 def dequantize(matrix: QuantizedMatrix) -> Tensor:
-    """Return a quantized matrix's float values, with its columns in input order but still rotated."""
+    """Convert a quantized matrix to float, and undo any act-order permutation of its columns.
+
+    A Hadamard rotation is not undone. Use `to_float_matrix` for that.
+    """
     codes, group, inputs = matrix.codes, matrix.format.group, matrix.codes.shape[1]
     levels = codes.new_tensor(FP4_LEVELS)[codes.int()] if matrix.format.fp4 else codes
     if lacking := -inputs % group:
@@ -62,7 +66,7 @@ def dequantize(matrix: QuantizedMatrix) -> Tensor:
 
 
 def to_float_matrix(matrix: QuantizedMatrix, dtype: torch.dtype) -> Tensor:
-    """Return the float equivalent of a quantized matrix: dequantized, with its rotation undone."""
+    """Dequantize a matrix and undo its Hadamard rotation, to get an ordinary float weight of type `dtype`."""
     values = torch.empty(matrix.codes.shape, dtype=dtype)
     for rows in _row_slices(*values.shape):
         values[rows] = rotate(dequantize(matrix.rows(rows)), matrix.format.rotation)
@@ -76,7 +80,7 @@ def _row_slices(outputs: int, inputs: int) -> Iterator[slice]:
 
 
 def fake_quantize_activations(x: Tensor, format: WeightFormat) -> Tensor:
-    """Return activations rotated, quantized and dequantized, as a matrix of this format would see them."""
+    """Simulate the activation quantization of `format`: Hadamard-rotate, quantize and dequantize `x`."""
     x = rotate(x, format.rotation)
     if static := format.static:
         return (x / static.step).round().clamp(-128 - static.zero, 127 - static.zero) * static.step
@@ -101,10 +105,11 @@ def _quantize_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def int4_scales(groups: Tensor, importance: Tensor | None = None) -> Tensor:
-    """Return the 4-bit scale of each group that gives the least squared error among a few candidates.
+    """Return an int4 scale for each group of weights, which lie along the last dimension of `groups`.
 
-    Each candidate is refitted by least squares. Codes run from -8 to 7, so the scale takes the sign that maps
-    the largest magnitude to the negative side. `importance` weights each column's squared error.
+    A few candidate scales are each refined by least squares, and the candidate with the least squared error
+    wins. `importance` weights each column's error. A scale may be negative: int4 runs from -8 to 7, so the
+    sign is chosen to map the group's largest magnitude to the negative side.
     """
     low, high = groups.amin(-1), groups.amax(-1)
     peak = torch.where(high > -low, high, low)

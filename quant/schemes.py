@@ -28,9 +28,10 @@ class Precision(Enum):
 
 
 class StaticScale(NamedTuple):
-    """Holds a calibrated activation scale, by which an 8-bit code stands for (code - zero) * step.
+    """Holds the calibrated scale (`step`) and zero point of statically quantized int8 activations.
 
-    Unlike a dynamic per-token scale, it does not depend on the other values in the row.
+    The int8 value q stands for (q - zero) * step. Unlike a dynamic scale, this one is the same for every
+    token.
     """
 
     step: float
@@ -41,8 +42,8 @@ class StaticScale(NamedTuple):
 class WeightFormat:
     """Describes how one matrix and its input activations are quantized.
 
-    A weight's value is (code - zero point) * scale. Activations have one dynamic scale per token, unless
-    `static` is set.
+    A stored integer q stands for the weight (q - zero point) * scale. Activations have one dynamic scale per
+    token, unless `static` is set.
     """
 
     bits: int
@@ -58,19 +59,25 @@ class WeightFormat:
 
     @property
     def extras(self) -> set[str]:
-        """The names of this format's optional features, which not every backend implements."""
+        """The names of the features that this format uses and that some backends lack.
+
+        The possible features are zero points, static activation scales and reordered columns (act-order).
+        """
         present = {ZERO_POINTS: self.zero_points, STATIC_SCALES: self.static, COLUMN_ORDERS: self.order}
         return {name for name, value in present.items() if value}
 
 
 @dataclass(frozen=True)
 class QuantizedMatrix:
-    """Holds a quantized matrix in the unpacked form that all checkpoint formats and backends share."""
+    """Holds a quantized matrix with one int8 per weight, together with its scales and zero points.
+
+    Every checkpoint format is converted to this form, and each backend packs it into its own kernel layout.
+    """
 
     format: WeightFormat
     codes: Tensor  # int8 [outputs, inputs]
     scales: Tensor  # float32 [outputs, groups]. In a checkpoint, the last group may be short.
-    zeros: Tensor | None = None  # int8, like the scales
+    zeros: Tensor | None = None  # The zero points: int8, with the shape of `scales`.
     order: Tensor | None = None  # int32 [inputs]: the index of the input that each column multiplies
 
     def rows(self, rows: slice) -> "QuantizedMatrix":
@@ -78,9 +85,10 @@ class QuantizedMatrix:
         return replace(self, codes=self.codes[rows], scales=self.scales[rows], zeros=zeros)
 
     def regrouped(self, format: WeightFormat, columns: range) -> "QuantizedMatrix":
-        """Return a range of columns, with the same values, in a format that may have smaller groups.
+        """Return the input columns `columns` of this matrix, converted to the group size of `format`.
 
-        Each group of `format` must lie within one group of this matrix.
+        Scales and zero points are repeated for smaller groups, so no weight changes its value. Each new group
+        must lie within one existing group.
         """
         groups = torch.arange(columns.start, columns.stop, format.group) // self.format.group
         codes = self.codes[:, columns.start : columns.stop]
@@ -100,9 +108,10 @@ def concat_rows(parts: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
 
 
 def format_for(scheme: Quantization, precision: Precision, inputs: int) -> WeightFormat | None:
-    """Return the format that `scheme` gives a matrix with this many inputs, or None to keep it in float.
+    """Return the weight format for one matrix under a --quantization `scheme`, or None to keep it in float.
 
-    A matrix whose number of inputs is not a multiple of the group size also stays in float.
+    `precision` limits how far the matrix may be quantized. `inputs` is its number of input channels, and the
+    matrix stays in float if that is not a multiple of the group size.
     """
     if scheme == "none" or precision is Precision.FLOAT or inputs % GROUP_SIZE:
         return None

@@ -1,7 +1,7 @@
 """Implements SmoothQuant and AWQ-style scaling, which moves activation outliers into the weights.
 
-The factors are powers of two. So the layer that produces a channel can absorb their inverses without
-rounding, and a router that reads the same channel makes exactly the same choices as before.
+The scaling factors are powers of two. So the preceding layer can be divided by them with no rounding error,
+and an MoE router that reads the same activations picks exactly the same experts as before.
 """
 
 import torch
@@ -24,10 +24,11 @@ def subsample_rows(x: Tensor, max_rows: int) -> Tensor:
 def smoothing_factors(
     x: Tensor, weight: Tensor, format: WeightFormat, owners: Tensor | None = None
 ) -> Tensor:
-    """Return per-channel factors for which `x / factors` and `weight * factors` quantize with least error.
+    """Return a SmoothQuant factor per input channel, to divide activations `x` by and multiply `weight` by.
 
-    A few migration strengths are tried on a sample. `owners` gives each column an index, and columns with the
-    same index get the same factor.
+    A few migration strengths (SmoothQuant's alpha) are tried on a sample, and the strength with the least
+    output error after quantization wins. `owners` assigns each channel an index, and channels with the same
+    index get the same factor.
     """
     energies = [torch.linalg.vector_norm(each, dim=0).square() for each in (x, weight)]
     if owners is not None:

@@ -33,7 +33,10 @@ def _is_packed(format: WeightFormat) -> bool:
 
 
 def tensors_of(name: str, matrix: QuantizedMatrix) -> dict[str, Tensor]:
-    """Return the compressed-tensors tensors, by name, that store the quantized matrix `name`."""
+    """Convert the quantized matrix `name` into the tensors that a compressed-tensors checkpoint stores.
+
+    The result maps tensor names, such as `<name>_packed` and `<name>_scale`, to the tensors.
+    """
     codes, scales = matrix.codes.contiguous(), {f"{name}_scale": matrix.scales.bfloat16().contiguous()}
     if not _is_packed(matrix.format):
         return {name: codes, **scales}
@@ -58,11 +61,12 @@ def listing_bytes(name: str) -> int:
 def make_quantization_config(
     formats: Mapping[str, WeightFormat], floats: Iterable[str], usual_bits: int, misreading: str | None
 ) -> dict[str, Any]:
-    """Return a checkpoint's `quantization_config`.
+    """Return the compressed-tensors `quantization_config` for a checkpoint's config.json.
 
-    `formats` has the format of each quantized matrix, and `floats` the names of the other matrices.
-    `misreading`, if given, says why transformers would compute a wrong model, and makes it refuse the
-    checkpoint.
+    `formats` has the format of each quantized matrix, and `floats` names the unquantized matrices. Matrices
+    of `usual_bits` bits, except the embeddings and the LM head, are targeted by the class `Linear`, and the
+    others by name. `misreading`, if given, explains why transformers would load this checkpoint incorrectly.
+    It is written into the config under a key that makes transformers raise an error instead.
     """
     kinds: defaultdict[tuple[bool, int, int], list[str]] = defaultdict(list)
     rotations: defaultdict[int, list[str]] = defaultdict(list)
@@ -128,10 +132,11 @@ def write_folder(
     facts: Mapping[str, Any],
     is_private: bool,
 ) -> None:
-    """Write a checkpoint to the folder `out`, which appears complete or not at all.
+    """Write a checkpoint to the folder `out` atomically: tensors, config.json, other files and a manifest.
 
-    `companions` are files to copy, by their paths within `out`, and `facts` go into the manifest. If `out`
-    exists, it keeps its mode. Otherwise it follows the umask, unless `is_private`. A partial folder that a
+    `companions` maps paths within `out` to files to copy, such as the tokenizer's. `facts` is extra metadata
+    for the manifest, which lists each file's SHA-256. An existing `out` keeps its permissions. A new one is
+    accessible only to its owner if `is_private`, and otherwise follows the umask. A partial folder that a
     killed writer left is removed.
     """
     partial, lock = (out.with_name(f".{out.name}.{suffix}") for suffix in ("partial", "lock"))

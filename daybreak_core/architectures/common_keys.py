@@ -19,7 +19,11 @@ Rule = Callable[[Config, str], None]
 
 
 def check_common_keys(config: Config, architecture: Architecture, max_model_len: int) -> None:
-    """Check each shared key that the family has not read itself. Call this after `describe`."""
+    """Raise a SetupError if config.json turns on a generic transformers feature that Daybreak lacks.
+
+    Examples are a sliding window and non-causal attention. Call this after the model family's `describe`
+    function, because keys that `describe` has already read are skipped.
+    """
     window = partial(_check_window, max_model_len)
     decoder: dict[str, Rule] = {
         "is_causal": _check_causal,

@@ -60,11 +60,11 @@ class Config:
         return key in self.values
 
     def was_read(self, key: str) -> bool:
-        """Return whether anything has looked for the key yet."""
+        """Return whether the key has been looked up or passed to `ignore`, even if the key is absent."""
         return self._prefix + key in self.asked
 
     def ignore(self, *keys: str) -> None:
-        """Declare that these keys have no effect in this family, so that the shared checks skip them."""
+        """Mark keys that do not affect this model type as read, so that `check_common_keys` skips them."""
         self.asked.update(self._prefix + key for key in keys)
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
@@ -81,18 +81,22 @@ class Config:
         return value
 
     def refuse_null(self, key: str) -> None:
-        """Raise if the key is explicitly null, for keys where transformers does not then use the default."""
+        """Raise a SetupError if the key is explicitly null.
+
+        Use this for keys whose null value transformers does not replace with the default.
+        """
         if key in self.null_keys:
             raise self.refuse(key, "programs differ in how they read null. Give it a value")
 
     def either(self, *keys: str) -> str:
-        """Return the first of several alternative key names that is present, or the first name if none is."""
+        """Return the first of `keys` that the config contains, or `keys[0]` if it contains none of them."""
         return next((key for key in keys if key in self), keys[0])
 
     def synonym(self, *keys: str) -> str:
-        """Return the key name that `either` does, but raise if two of the names have different values.
+        """Return the first of `keys` that the config contains, or `keys[0]` if it contains none of them.
 
-        Other programs may prefer the other name, and would then run a different model.
+        The keys are alternative names of one setting. Raises a SetupError if two of them have different
+        values, because another program might read the other key and so run a different model.
         """
         first = self.either(*keys)
         for key in keys:
@@ -119,7 +123,7 @@ class Config:
         return value
 
     def members(self, key: str, allowed: Sequence[int]) -> set[int]:
-        """Return the layer numbers that the key lists, each of which must be in `allowed`."""
+        """Return the key's value, a list of layer numbers, as a set. Each number must be in `allowed`."""
         values = self.get(key, list)
         if stray := [value for value in values if value not in allowed]:
             raise self.refuse(key, f"{json.dumps(stray[0])} is no layer that it can name")
@@ -149,7 +153,7 @@ class Config:
         return [Config(value, f"{self._prefix}{key}.{n}.", self.asked) for n, value in enumerate(values)]
 
     def expect(self, key: str, *implemented: object) -> None:
-        """Raise if the key is present and its value is not among `implemented`.
+        """Raise a SetupError if the key is set to anything but one of the supported values, `implemented`.
 
         With no values given, the key must be absent or null.
         """

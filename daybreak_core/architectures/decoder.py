@@ -1,4 +1,4 @@
-"""Describes the decoder that every family uses: a stack of layers, each with attention and an MLP."""
+"""Describes the decoder that every model uses: a stack of layers, each with attention and an MLP."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from daybreak_core.errors import SetupError
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """Holds the kinds and sizes of one decoder layer's two sublayers."""
+    """Holds the attention spec and the MLP (dense or MoE) spec of one decoder layer."""
 
     attention: AttentionSpec
     mlp: Mlp | Moe
@@ -37,9 +37,9 @@ class DecoderSpec(Architecture):
         return len(self.layer_specs)
 
     def with_attention(self, **changes: Any) -> Self:
-        """Return a copy in which these fields of every layer's attention spec are replaced.
+        """Return a copy of this spec with `changes` applied to the fields of every layer's attention spec.
 
-        The changes must not affect the attention's state, because the state layout is kept.
+        The cache layout is not recomputed, so the changes must not affect the shapes that attention caches.
         """
         layers = (replace(layer, attention=replace(layer.attention, **changes)) for layer in self.layer_specs)
         return replace(self, layer_specs=tuple(layers))
@@ -60,7 +60,7 @@ def describe_decoder(
     max_positions: int | None = None,
     has_mtp_layer: bool = True,
 ) -> DecoderSpec:
-    """Build a decoder's spec, with its state layout, from one attention spec and one MLP spec per layer.
+    """Build a decoder's spec and cache layout from one attention spec and one MLP spec per layer.
 
     The vocabulary size, the hidden size and, unless it is given, `max_positions` are read from `config`.
     """

@@ -13,7 +13,10 @@ from daybreak_core.architectures.state import StateLayout
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """Holds the sizes and the state layout that every family declares. Subclasses add their layers."""
+    """Holds what every model architecture declares: its main sizes, cache layout and vision encoder.
+
+    Subclasses add the specs of the layers.
+    """
 
     vocab_size: int
     hidden_size: int
@@ -46,5 +49,8 @@ class Model:
 
     @property
     def is_quantized(self) -> bool:
-        """Return whether the checkpoint has quantized weights that run as stored. FP8 does not count."""
+        """Return whether the checkpoint is already quantized, in a format that the kernels run directly.
+
+        An FP8 checkpoint gives False, because its weights are converted to float at load.
+        """
         return is_stored_quantized(self.quantization)

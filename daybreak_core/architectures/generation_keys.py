@@ -48,7 +48,11 @@ OVERRIDES_KEY = "daybreak_generation_overrides"
 
 
 def with_generation_overrides(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Return `config` with a record of the --hf-overrides that also apply to generation_config.json."""
+    """Return `config` with the --hf-overrides of unsupported generation settings saved in it.
+
+    The overrides are stored under OVERRIDES_KEY, and `read_generation_keys` later applies them on top of
+    generation_config.json. This lets a user switch off a setting such as `num_beams`.
+    """
     given = {key: value for key, value in overrides.items() if key in REFUSED_KEYS}
     return merged(config, {OVERRIDES_KEY: given}) if given else config
 

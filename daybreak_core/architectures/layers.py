@@ -1,4 +1,4 @@
-"""Describes the layers that families share: their sizes, their settings and the state that each caches."""
+"""Describes the attention, MLP and MoE layers that models share: their sizes, settings and caches."""
 
 import math
 from collections.abc import Iterator
@@ -16,8 +16,8 @@ Activation = Literal["silu", "sigmoid", "gelu", "gelu_tanh"]
 class Gating:
     """Describes the activation of a gated MLP: `activation(min(gate, gate_limit)) * clamp(up, ±up_limit)`.
 
-    "situ" is instead `a * tanh(gate / a) * sigmoid(gate) * c * tanh(up / c)`, where a is `gate_limit` and c
-    is `up_limit`.
+    Kimi's "situ" activation has a formula of its own:
+    `a * tanh(gate / a) * sigmoid(gate) * c * tanh(up / c)`, where a is `gate_limit` and c is `up_limit`.
     """
 
     activation: Activation | Literal["situ"] = "silu"
@@ -48,7 +48,10 @@ class Routing:
 
 
 def read_softmax_routing(config: Config, experts: int, active: int | None = None) -> Routing:
-    """Read the top-k of a softmax router from `num_experts_per_tok`. `active` is the default."""
+    """Return the settings of a softmax MoE router that picks `num_experts_per_tok` of `experts` experts.
+
+    `active` is the number of experts per token if the config lacks that key.
+    """
     if (active := config.size("num_experts_per_tok", active)) > experts:
         raise config.refuse("num_experts_per_tok", f"there are only {experts} experts")
     return Routing(active)
@@ -97,7 +100,7 @@ class GroupedAttention:
     output_gate: bool = False
 
     def states(self, layer: int) -> Iterator[PagedState]:
-        """Yield the key cache and the value cache of the layer with this index."""
+        """Yield the names and shapes of the key cache and the value cache of layer number `layer`."""
         yield PagedState(f"{layer}.keys", self.kv_heads, self.head_size, is_key=True)
         yield PagedState(f"{layer}.values", self.kv_heads, self.head_size)
 
@@ -121,7 +124,7 @@ class GatedDelta:
         return (2 * self.key_heads + self.heads) * self.head_size
 
     def states(self, layer: int) -> Iterator[State]:
-        """Yield the recurrent state and the convolution state of the layer with this index."""
+        """Yield the names and shapes of the recurrent state and convolution state of layer number `layer`."""
         return _delta_states(layer, self)
 
 
@@ -142,7 +145,7 @@ class Kda:
         return 3 * self.heads * self.head_size
 
     def states(self, layer: int) -> Iterator[State]:
-        """Yield the recurrent state and the convolution state of the layer with this index."""
+        """Yield the names and shapes of the recurrent state and convolution state of layer number `layer`."""
         return _delta_states(layer, self)
 
 
@@ -156,7 +159,8 @@ def _delta_states(layer: int, spec: GatedDelta | Kda) -> Iterator[State]:
 class Indexer:
     """Describes a sparse attention indexer, which picks the `top_k` past tokens that a query attends to.
 
-    Tokens are scored and picked in aligned runs of `pool`, with one cached key for each run.
+    If `pool` is above 1, each aligned group of `pool` consecutive tokens shares one cached index key, and the
+    group is scored and picked as a whole.
     """
 
     heads: int
@@ -190,7 +194,12 @@ class Mla:
     reuses_topk_indices: bool = False
 
     def states(self, layer: int) -> Iterator[State]:
-        """Yield the caches that the layer with this index needs: latents, `k_pe` and the indexer's state."""
+        """Yield the names and shapes of the tensors that MLA layer number `layer` caches.
+
+        These are the KV latents and, if the layer has them, the keys that all heads share (`k_pe`) and the
+        sparse attention indexer's keys. An indexer that pools several tokens into one key also keeps the keys
+        and gates of the last, incomplete group of tokens.
+        """
         is_sparse, rope_size = bool(self.indexer or self.reuses_topk_indices), self.rope_size
         yield PagedState(f"{layer}.latents", 1, self.rank, is_selected=is_sparse)
         if rope_size:
@@ -198,7 +207,7 @@ class Mla:
         if indexer := self.indexer:
             size, pool = indexer.head_size, indexer.pool
             yield PagedState(f"{layer}.index_keys", 1, size, is_key=True, pool=pool, stays_float=True)
-            if pool > 1:
+            if pool > 1:  # Keep the keys and gates of the last, incomplete group of tokens.
                 yield SlotState(f"{layer}.open_pool", (2, pool, size))
 
 

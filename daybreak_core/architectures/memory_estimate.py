@@ -14,7 +14,12 @@ BYTES_PER_PARAMETER = {"w8a8": 1.0, "w4a16": 0.5, "w4a8": 0.5}
 
 
 def check_resources(settings: Settings, model: Model) -> None:
-    """Raise a SetupError if the weights cannot fit in memory, or the download and weight cache on disk."""
+    """Raise a SetupError if this host has too little memory or disk space for the model.
+
+    The loaded weights must fit in RAM, which is checked only if --device is `auto` or `cpu` and the role is
+    not `vision`. If weights remain to be downloaded, the disks must have room for the download and the weight
+    cache.
+    """
     stored, to_download = weight_bytes(settings.model, model.commit)
     packed = _packed_bytes(settings, model, stored) // settings.nnodes
     # Memory is not checked for a vision service, which loads only the vision encoder, or for an accelerator,
@@ -41,7 +46,10 @@ def check_resources(settings: Settings, model: Model) -> None:
 
 
 def _packed_bytes(settings: Settings, model: Model, stored: int) -> int:
-    """Return a lower bound for the size of the loaded weights, given the checkpoint's size `stored`."""
+    """Return a lower bound on the bytes that the weights take once they are loaded and quantized.
+
+    `stored` is the checkpoint's size on disk, in bytes.
+    """
     if model.is_quantized:
         return stored
     parameters = stored / (

@@ -14,19 +14,19 @@ class ImageGrid(NamedTuple):
     """Holds where an image starts in a sequence, and its size in patches."""
 
     first: int  # The position of the image's first placeholder token.
-    grid: Sequence[int]  # The rows and columns of patches, from the family's `ImageLayout.grid`.
+    grid: Sequence[int]  # The rows and columns of patches, from `ImageProcessor.grid`.
 
 
 @dataclass(frozen=True)
 class MRope:
     """Computes each token's M-RoPE position on the time, row and column axes.
 
-    Text advances on all three axes together. An image's tokens share one time and are placed by row and
-    column, and the text after it resumes at the image's start plus its longer side. Positions therefore fall
-    behind token indices.
+    A text token advances all three axes by one. The tokens of an image share one time position, and are
+    offset by their row and column. The text after an image resumes at the image's first position plus
+    max(rows, columns), so from there on positions are smaller than token indices.
 
-    No state is kept. A token's position depends only on the offsets and grids of the images that begin before
-    it, which its KV block's hash covers, so any worker can resume a sequence at any token.
+    No state is kept. A token's position depends only on the offsets and grid sizes of the earlier images. KV
+    block hashes cover both, so any worker can resume a sequence at any token.
     """
 
     merge_size: int  # A square of `merge_size` x `merge_size` patches is one token.

@@ -58,9 +58,10 @@ def _unsupported_method(folder: Path, method: str) -> SetupError:
 
 
 def is_stored_quantized(quantization: Mapping[str, Any]) -> bool:
-    """Return whether a quantization config describes weights that run as they are stored.
+    """Return whether a quantization config describes quantized weights that the kernels run directly.
 
-    FP8 does not count, because it is converted at load just as a float checkpoint is.
+    FP8 gives False, because FP8 weights are converted to float at load and then treated as a float
+    checkpoint.
     """
     if quantization.get("quant_method") != "compressed-tensors":
         return quantization.get("quant_method") not in (None, "fp8")

@@ -1,4 +1,4 @@
-"""Lists the supported model families, and builds a model's description from the settings."""
+"""Maps each supported `model_type` to the code that implements it, and reads a model's config."""
 
 import difflib
 import logging
@@ -39,7 +39,10 @@ log = logging.getLogger(__name__)
 
 
 class Family(NamedTuple):
-    """Links a model type to its config reader, its model class and its image processor, if it has one."""
+    """Holds the code for one `model_type` of config.json: its config reader, model class and image processor.
+
+    A text-only model type has no image processor.
+    """
 
     describe: Callable[[Config], Architecture]
     # "module.Class" in `daybreak_engine.models`. It is a string because importing it imports torch.

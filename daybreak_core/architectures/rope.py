@@ -78,9 +78,10 @@ def read_axial_theta(config: Config) -> float:
 
 
 def apply_overrides(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Merge --hf-overrides into a config, so that a rope override means the same on either form of config.
+    """Return the config `stored` with --hf-overrides merged in.
 
-    transformers 4 wrote `rope_theta` and `rope_scaling`, and transformers 5 writes `rope_parameters`.
+    transformers 4 wrote `rope_theta` and `rope_scaling`, and transformers 5 writes `rope_parameters`. An
+    override of `rope_theta` or `rope_scaling` is adjusted so that it has the same effect on both layouts.
     """
     result = merged(stored, overrides)
     if all(isinstance(values.get("text_config"), dict) for values in (stored, overrides)):
@@ -97,7 +98,11 @@ def apply_overrides(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
 
 
 def _settings(config: Config) -> Config:
-    """Return the section of rope settings. As in transformers, `rope_scaling` hides `rope_parameters`."""
+    """Return the config's `rope_scaling` section if it is not empty, and otherwise `rope_parameters`.
+
+    transformers chooses in the same way. Raises a SetupError if a setting would be lost because only the
+    ignored `rope_parameters` has it.
+    """
     scaling = config.section("rope_scaling")
     if not (scaling.values or scaling.null_keys):
         return config.section("rope_parameters")
@@ -125,9 +130,10 @@ def _theta(config: Config) -> float:
 
 
 def _section_with(config: Config, key: str) -> Config:
-    """Return the config section that has the rope key, or `config` if none has it.
+    """Return the part of the config that contains `key`: the top level or the section of RoPE settings.
 
-    Two sections that disagree are rejected, because programs differ on which one wins.
+    Returns the top level if neither has the key. Raises a SetupError if both have it with different values,
+    because programs differ on which value wins.
     """
     holder, *others = [section for section in (config, _settings(config)) if key in section] or [config]
     for other in others:
@@ -158,7 +164,10 @@ def _read_scaled(config: Config, width: int) -> Rope:
 
 
 def _mscale(factor: float, strength: float) -> float:
-    """Return YaRN's `mscale`, which makes up for the flatter attention of a stretched context."""
+    """Return YaRN's attention scaling factor (`mscale`) for a context that is extended `factor` times.
+
+    `strength` is the coefficient from the config, such as `mscale_all_dim`.
+    """
     return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
@@ -169,7 +178,10 @@ def _trained_positions(config: Config) -> int:
 
 
 def _blend(frequencies: Frequencies, kept: Frequencies, factor: float) -> Frequencies:
-    """Interpolate each frequency between itself (`kept` = 1) and itself divided by `factor` (`kept` = 0)."""
+    """Return a weighted mix of the original RoPE frequencies and the frequencies divided by `factor`.
+
+    `kept` is the weight of each original frequency, from 0 to 1.
+    """
     return np.asarray((1 - kept) * frequencies / factor + kept * frequencies, np.float32)
 
 

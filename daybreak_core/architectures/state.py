@@ -16,10 +16,10 @@ class PagedState:
     name: str
     heads: int
     width: int
-    # Whether queries are scored against it, in which case a backend may store its tokens contiguously per
-    # channel.
+    # Whether this tensor holds attention keys. A backend may store keys transposed, with each channel's
+    # tokens contiguous.
     is_key: bool = False
-    # One entry stands for an aligned run of this many tokens. It must divide 32 and `width`.
+    # The number of consecutive tokens that share one cache entry. It must divide 32 and `width`.
     pool: int = 1
     dtype: Literal["int8", "float32"] | None = None  # None means the model's KV cache dtype.
     stays_float: bool = False  # Keep it in float even with --kv-cache-dtype int8.
@@ -28,9 +28,9 @@ class PagedState:
 
 @dataclass(frozen=True)
 class SlotState:
-    """Declares one float32 tensor of recurrent state, whose size does not depend on the sequence's length.
+    """Declares the name and shape of one float32 tensor of a layer's recurrent (Mamba-style) state.
 
-    Each sequence keeps it in a state slot, and it starts at zero.
+    Each sequence has one copy, which starts at zero and does not grow with the sequence's length.
     """
 
     name: str
@@ -42,16 +42,19 @@ State = PagedState | SlotState
 
 @dataclass(frozen=True)
 class StateLayout:
-    """Lists every layer's cached state, in the order in which KV blocks and state checkpoints store it."""
+    """Lists the KV cache tensors (`paged`) and the recurrent state tensors (`slots`) of all layers.
+
+    Serialized KV blocks and checkpoints of recurrent state store the tensors in this order.
+    """
 
     paged: tuple[PagedState, ...]
     slots: tuple[SlotState, ...] = ()
 
     def in_int8(self) -> "StateLayout":
-        """Return the layout of an int8 KV cache.
+        """Return this layout as it is under --kv-cache-dtype int8.
 
-        Each paged state that may be quantized becomes int8 codes, followed by one float32 scale per token and
-        head.
+        Each KV cache tensor that is not marked `stays_float` becomes an int8 tensor, followed by a tensor
+        with one float32 scale per token and head.
         """
         paged: list[PagedState] = []
         for state in self.paged:

@@ -20,7 +20,7 @@ BREAK = "\ud800"
 
 
 def compile_template(source: str, variables: Mapping[str, str]) -> jinja2.Template:
-    """Compile a chat template. `variables` are the same in every rendering, such as `bos_token`."""
+    """Compile a chat template in the sandbox. `variables` holds template globals, such as `bos_token`."""
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, jinja2.ext.loopcontrols]
     )
@@ -36,9 +36,10 @@ def compile_template(source: str, variables: Mapping[str, str]) -> jinja2.Templa
 
 
 def strftime_at(timestamp: int) -> Callable[[str], str]:
-    """Return a `strftime_now` that shows this Unix time in UTC, so that every host renders one prompt.
+    """Return the `strftime_now` function for a chat template, with the clock fixed at Unix time `timestamp`.
 
-    Names of days and months are English, because Python leaves LC_TIME at "C" whatever the host's locale.
+    The time is formatted in UTC, so that every host renders the same prompt for a request. Names of days and
+    months are English, because Python leaves LC_TIME at "C" whatever the host's locale.
     """
 
     def strftime_now(format: str) -> str:
@@ -50,7 +51,10 @@ def strftime_at(timestamp: int) -> Callable[[str], str]:
 
 
 class _GenerationBlock(jinja2.ext.Extension):
-    """Implements `{% generation %}`, which marks assistant tokens for training, by rendering its body."""
+    """Makes Jinja accept transformers' `{% generation %}` tag, and render the tag's body unchanged.
+
+    The tag only marks assistant tokens for training.
+    """
 
     tags = {"generation"}  # noqa: RUF012
 

@@ -1,10 +1,11 @@
 """Implements the chat format of Kimi K3 and K3.1, which ship no chat template.
 
-A chat is a tree of elements, each `<|open|>tag key="value"<|sep|>` body `<|close|>tag<|sep|>`. Only the
-markers are special tokens. Every other piece is tokenized separately, as it was in training.
+The prompt is a tree of XML-like elements, each written as `<|open|>tag key="value"<|sep|>`, a body, and
+`<|close|>tag<|sep|>`. Only the `<|...|>` delimiters are special tokens. Every other piece is tokenized
+separately, as it was in training.
 
-The format gives the token ids of mlx-vlm 0.8.6 and the text of llama.cpp's Kimi-K3.jinja, except that the
-latter ignores case when it sorts a schema's keys.
+The token ids match those of mlx-vlm 0.8.6. The text matches llama.cpp's Kimi-K3.jinja, except that llama.cpp
+ignores case when it sorts a schema's keys.
 """
 
 import contextlib
@@ -117,7 +118,7 @@ class KimiFormat:
 
 
 class _Writer:
-    """Collects a prompt's token ids and images as its elements are written."""
+    """Builds a Kimi prompt from tags and text, and collects the prompt's token ids and images."""
 
     def __init__(
         self, tokenizer: Tokenizer, image_token_id: int | None, check_text: TextCheck | None
@@ -170,13 +171,16 @@ class _Writer:
         self.token_ids.append(self._tokenizer.special_tokens[END])
 
     def system_message(self, kind: str, text: str) -> None:
-        """Write a system message of the given `type`."""
+        """Append a system message to the prompt, with `kind` as the message's `type` attribute."""
         with self.message(role="system", type=kind):
             self.text(text)
 
 
 def _begin_answer(out: _Writer, message: Message, with_reasoning: bool) -> None:
-    """Write an assistant message's reasoning and text, and leave its `response` element open."""
+    """Append an assistant message's reasoning and text to the prompt, without the closing `response` tag.
+
+    The caller either closes the tag, or leaves it open so that the model continues the text.
+    """
     if with_reasoning:
         with out.element("think"):
             out.text(message.reasoning if message.reasoning.strip() else "")
@@ -206,9 +210,10 @@ def _write_arguments(out: _Writer, call: ToolCall) -> None:
 
 
 def _turns(messages: Sequence[Message]) -> Iterator[tuple[Message, dict[str, str]]]:
-    """Yield each message with the attributes of its `message` element.
+    """Yield each message with the attributes for its opening tag in the prompt, such as `role` and `name`.
 
-    The model identifies a tool result by the tool's name and the call's position, not by a call id.
+    Tool results are put in call order and get `tool` and `index` attributes, because the model identifies a
+    result by the tool's name and the call's position, not by a call id.
     """
     calls: Sequence[ToolCall] = ()
     call_indexes: dict[str | None, int] = {}  # The first index in `calls` of each call id.
@@ -239,9 +244,10 @@ def _turns(messages: Sequence[Message]) -> Iterator[tuple[Message, dict[str, str
 def _in_call_order(
     results: list[Message], calls: Sequence[ToolCall], call_indexes: Mapping[str | None, int]
 ) -> list[Message]:
-    """Return tool results in the order of the calls that they answer, each named after its call's tool.
+    """Sort tool result messages into the order of `calls`, and set each message's `name` to its tool's name.
 
-    If any result matches no call, the results are returned unchanged.
+    `call_indexes` maps a call id to its index in `calls`. If any result matches no call, the results are
+    returned unchanged.
     """
     if not all(result.tool_call_id in call_indexes for result in results):
         return results

@@ -96,7 +96,7 @@ class Chat:
 
 @dataclass(frozen=True)
 class EncodedChat:
-    """Holds the prompt that a chat format made from a chat."""
+    """Holds a rendered chat prompt: its token ids, with one placeholder token per image, and its images."""
 
     # Each image is still a single placeholder token here.
     token_ids: list[int]
@@ -105,21 +105,22 @@ class EncodedChat:
 
 
 class ChatFormat(Protocol):
-    """Renders chats into one model's prompt tokens, and says how that model marks up its output."""
+    """Renders chats into one model's prompt tokens, and names the model's tool-call and reasoning formats."""
 
     # How the model marks tool calls and reasoning in its output. None if unknown.
     tool_call_format: ToolCallFormat | None
     reasoning_format: ReasoningFormat | None
 
     def encode(self, chat: Chat, check_text: TextCheck | None = None) -> EncodedChat:
-        """Render and tokenize a chat.
+        """Render a chat into a prompt and tokenize the prompt.
 
-        Only the format itself produces special tokens: a special-token string in a message is tokenized as
-        plain text.
+        A special-token string inside a message is tokenized as plain text, so a client cannot inject special
+        tokens. `check_text` is called with each text before it is tokenized, and may raise to reject the
+        request.
         """
 
     def wrap_image_tokens(self, token_ids: list[int], size: tuple[int, int]) -> list[int]:
-        """Return an image's tokens with any tokens that the format puts around them.
+        """Return one image's `token_ids`, surrounded by any image start and end tokens that the model needs.
 
         `size` is the image's width and height, which some formats write into the prompt.
         """

@@ -1,4 +1,4 @@
-"""Rewrites a chat's messages to express what the model's chat template does not support."""
+"""Rewrites a chat's messages to emulate features, such as tools, that the model's chat template lacks."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,10 @@ _TOOLS = "You can call these tools:\n{tools}\n\nTo call one, write this and wait
 
 
 def with_tools_described(messages: Sequence[Message], tools: Sequence[Json], example: str) -> list[Message]:
-    """Insert a system message that lists the tools and shows an example call, after any leading ones."""
+    """Return the messages with an added system message that lists `tools` and shows the call `example`.
+
+    The new message goes after the system and developer messages at the start of the chat.
+    """
     lines = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     index = next((i for i, m in enumerate(messages) if m.role not in ("system", "developer")), len(messages))
     notice = Message("system", (_TOOLS.format(tools=lines), Markup(example)))
@@ -21,7 +24,7 @@ def with_tools_described(messages: Sequence[Message], tools: Sequence[Json], exa
 
 
 def with_results_as_user_messages(messages: Sequence[Message]) -> Iterator[Message]:
-    """Turn each run of tool results into one user message, with `<tool_response>` tags around each."""
+    """Merge consecutive tool results into one user message, each result in `<tool_response>` tags."""
     for are_results, run in _runs(messages):
         if are_results:
             start, end = Markup("<tool_response>\n"), Markup("\n</tool_response>")
@@ -32,7 +35,7 @@ def with_results_as_user_messages(messages: Sequence[Message]) -> Iterator[Messa
 
 
 def with_images_after_results(messages: Sequence[Message]) -> Iterator[Message]:
-    """Move the images of each run of tool results into a user message that follows the run."""
+    """Move the images out of consecutive tool results, into one new user message after those results."""
     for are_results, run in _runs(messages):
         images = tuple(p for m in run for p in m.parts if isinstance(p, ImagePart)) if are_results else ()
         if images:
@@ -43,7 +46,10 @@ def with_images_after_results(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def with_call_ids(messages: Sequence[Message], pattern: str) -> Iterator[Message]:
-    """Replace the ids of tool calls and results with ids in the model's own `pattern`."""
+    """Yield the messages with their tool-call ids replaced by ids in the format that the model expects.
+
+    `pattern` gives that format, such as "functions.{name}:{index}". Tool results get the matching new ids.
+    """
     numbers, ids = count(), dict[str | None, str]()
     for message in messages:
         calls = []
@@ -55,9 +61,10 @@ def with_call_ids(messages: Sequence[Message], pattern: str) -> Iterator[Message
 
 
 def with_reasoning_marked(messages: Sequence[Message], form: ReasoningFormat) -> Iterator[Message]:
-    """Turn the reasoning markers in assistant messages into `Markup`, so that they are not escaped.
+    """Yield the messages, with tags such as `<think>` in assistant text protected from escaping.
 
-    Some clients keep earlier reasoning in the assistant's text, where templates look for those markers.
+    Each tag is wrapped in `Markup`, so that it is still tokenized as the tag's token. Some clients send
+    earlier reasoning inside the assistant's text, and templates look for these tags there.
     """
     marker = longest_match_pattern([form.start, *form.ends])
 
@@ -72,7 +79,10 @@ def with_reasoning_marked(messages: Sequence[Message], form: ReasoningFormat) ->
 
 
 class Markup(str):
-    """Marks text that the server wrote, in which special-token strings are tokenized as special tokens."""
+    """Marks a string as trusted text, so that special-token strings in it become real special tokens.
+
+    In all other message text, special-token strings are escaped and tokenized as plain text.
+    """
 
 
 def _runs(messages: Sequence[Message]) -> Iterator[tuple[bool, list[Message]]]:

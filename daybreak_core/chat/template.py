@@ -30,9 +30,11 @@ def load_chat_format(
     override: Path | None = None,
     call_format: ToolCallFormat | None = None,
 ) -> ChatFormat | None:
-    """Return the model's chat format, or None if it has none. A template wins over a built-in format.
+    """Return the object that renders the model's chats into prompts, or None if the model cannot chat.
 
-    `override` is the file of --chat-template, and `call_format` the format that --tool-call-parser names.
+    A Jinja chat template is used if there is one, and otherwise the built-in format of Kimi K3 if it applies.
+    `override` is the file given by --chat-template, and `call_format` is the format that --tool-call-parser
+    names.
     """
     default, tool_use = find_templates(model, override)
     variables = tokenizer.named_tokens
@@ -88,8 +90,8 @@ class TemplatePair:
 class TemplateFormat:
     """Implements `ChatFormat` with one Jinja chat template.
 
-    The constructor probes what the template supports. `encode` rewrites a chat to work around the rest,
-    renders it, and tokenizes the result.
+    The constructor finds out which chat features the template supports. `encode` rewrites a chat to emulate
+    the unsupported features, renders the chat, and tokenizes the result.
     """
 
     def __init__(
@@ -101,9 +103,11 @@ class TemplateFormat:
         *,
         is_for_tools: bool = False,
     ) -> None:
-        """Compile and probe a template. Without `call_format`, the tool-call format is detected from it.
+        """Compile the template `source`, and render sample chats to find out which features it supports.
 
-        `is_for_tools` marks a `tool_use` template, which may fail on a chat that has no tools.
+        `variables` holds template globals, such as `bos_token`. If `call_format` is None, the tool-call
+        format is detected from the template. `is_for_tools` marks a `tool_use` template, which may fail on a
+        chat that has no tools.
         """
         self._tokenizer = tokenizer
         self._renderer = TemplateRenderer(source, tokenizer, variables)
@@ -141,9 +145,10 @@ class TemplateFormat:
                 )
 
     def _rewritten(self, chat: Chat) -> Chat:
-        """Return the chat rewritten so that the template renders all of it.
+        """Rewrite the parts of a chat that the template does not support, so that they reach the prompt.
 
-        The exception is earlier reasoning, which the template is free to drop.
+        For example, tool results become user messages. The reasoning of earlier turns is not rescued in this
+        way, so the template may drop it.
         """
         messages, tools = chat.messages, () if chat.tool_choice == "none" else chat.tools
         if tools and not self._support.renders_tools:
@@ -168,7 +173,11 @@ class TemplateFormat:
         )
 
     def _with_known_roles(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """Merge and move system and developer messages to where the template will render them."""
+        """Rewrite a chat's system and developer messages into a form that the template supports.
+
+        Only as far as the template requires, developer messages become system messages, system messages are
+        merged into one at the start, and that text is moved into the first user message.
+        """
         if not self._support.developer_role:
             messages = [replace(m, role="system") if m.role == "developer" else m for m in messages]
         systems = [message for message in messages if message.role == "system"]

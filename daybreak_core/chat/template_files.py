@@ -14,14 +14,17 @@ _NAMES = ("default", "tool_use")
 
 
 class Templates(NamedTuple):
-    """Holds the sources of the `default` and `tool_use` templates, which transformers chooses between."""
+    """Holds the Jinja source of a model's `default` chat template and of its `tool_use` template."""
 
     default: str | None
     tool_use: str | None = None
 
 
 def find_templates(model: Model, override: Path | None = None) -> Templates:
-    """Return the model's templates, or only `override`, which is the file of --chat-template."""
+    """Read the model's chat templates.
+
+    If `override`, the file of --chat-template, is given, only that file is read.
+    """
     if override:
         return Templates(read_text(override, "the chat template"))
     found: dict[str, str] = {}
@@ -40,7 +43,10 @@ def find_templates(model: Model, override: Path | None = None) -> Templates:
 
 
 def _template_sources(model: Model) -> Iterator[dict[str, str]]:
-    """Yield the chat templates, by name, from each of the model's files that may hold some, best first."""
+    """Yield a dict of template name to Jinja source for each place where a model can store chat templates.
+
+    The places come in transformers' order of precedence.
+    """
     processor_files = ("processor_config.json", "chat_template.json")
     # transformers renders a vision model's chats with its processor, and only that reads these two files.
     has_processor = model.architecture.image_token_id is not None

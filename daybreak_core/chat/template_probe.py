@@ -1,6 +1,7 @@
-"""Finds out what a chat template supports, by rendering small chats and looking for their words.
+"""Finds out which chat features, such as system messages and tools, a chat template supports.
 
-Templates silently drop, or refuse, whatever their authors did not foresee.
+It renders small sample chats and checks that their text appears in the prompt. This is needed because
+templates silently drop, or refuse, whatever their authors did not foresee.
 """
 
 import re
@@ -33,7 +34,10 @@ _TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "
 
 @dataclass(frozen=True)
 class TemplateSupport:
-    """Says which parts of a chat a template renders. `TemplateFormat` rewrites the others."""
+    """Records which chat features a template supports, such as system messages, tools and tool results.
+
+    `TemplateFormat` emulates the unsupported features by rewriting the messages.
+    """
 
     developer_role: bool
     system_message: bool
@@ -52,9 +56,11 @@ def probe_template(
     call_format: ToolCallFormat | None,
     is_for_tools: bool,
 ) -> TemplateSupport:
-    """Configure `renderer` to suit its template, and return what the template supports.
+    """Render sample chats to find out which features the template `source` supports, and return the findings.
 
-    Without `call_format`, the tool-call format is detected. `is_for_tools` marks a `tool_use` template.
+    Also sets the attributes of `renderer` that control how messages are passed to the template. If
+    `call_format` is None, the tool-call format is detected. `is_for_tools` marks a `tool_use` template, which
+    may fail on a chat that has no tools.
     """
     # A template from --chat-template may also fail without tools, although it is not named `tool_use`.
     for renderer.needs_tools, renderer.takes_strings in product((is_for_tools, True), (True, False)):
@@ -87,7 +93,11 @@ def _probe_tool_calls(
     call_format: ToolCallFormat | None,
     renders_tools: bool,
 ) -> None:
-    """Set the renderer's tool-call format, and how it passes earlier tool calls to the template."""
+    """Render sample tool calls to find out how the template wants them passed, and configure `renderer` so.
+
+    Also sets the renderer's tool-call format, which is detected if `call_format` is None. `renders_tools`
+    says whether the template shows tool definitions in the prompt.
+    """
     renders_calls = False
     for renderer.call_style in (*TOOL_CALL_STYLES, TOOL_CALL_STYLES[0]):  # If none works, the first stays.
         if renders_calls := _renders(renderer, _USER, _CALL):
@@ -106,7 +116,10 @@ def _probe_tool_calls(
 
 
 def _image_markers(renderer: TemplateRenderer, messages: Sequence[Message]) -> set[str]:
-    """Return the special-token strings that adding an image to the last message adds to the prompt."""
+    """Return the special-token strings that the template writes for an image in the last of `messages`.
+
+    They are found by rendering the chat with and without an image.
+    """
     illustrated = replace(messages[-1], parts=(*messages[-1].parts, ImagePart(b"")))
     without, with_image = (
         _try_render(renderer, Chat([*messages[:-1], last])) for last in (messages[-1], illustrated)
@@ -117,14 +130,17 @@ def _image_markers(renderer: TemplateRenderer, messages: Sequence[Message]) -> s
 def _renders(
     renderer: TemplateRenderer, *messages: Message, tools: Sequence[Json] = (), only: Message | None = None
 ) -> bool:
-    """Return whether every probe word in these messages and tools, or just in `only`, is rendered."""
+    """Render a sample chat, and return whether all of its `probe_*` words appear in the prompt.
+
+    If `only` is given, just the words of that message are checked.
+    """
     chat = Chat(messages, tools=tools)
     rendered = _try_render(renderer, chat)
     return all(word in rendered for word in re.findall(r"probe_\w+", repr(only or chat)))
 
 
 def _try_render(renderer: TemplateRenderer, chat: Chat) -> str:
-    """Render a probe chat, or return "" if the template refuses it."""
+    """Render a sample chat, or return "" if the template raises an error."""
     try:
         return renderer.render(replace(chat, tools=[_TOOL]) if renderer.needs_tools else chat)
     except RequestError:

@@ -35,9 +35,9 @@ TOOL_CALL_STYLES = [ToolCallStyle(parsed, content) for parsed in (True, False) f
 class TemplateRenderer:
     """Renders chats to text with one chat template.
 
-    Templates differ in how they want messages passed. `probe_template` sets this object's attributes to suit
-    the template. Special-token strings in a client's text are escaped with BREAK, so that the caller can
-    tokenize them as plain text.
+    Templates differ in how they want messages passed, so `probe_template` sets this object's attributes to
+    suit the template. Each special-token string in a client's text is split by the escape character BREAK, so
+    that the caller can tokenize the string as plain text.
     """
 
     def __init__(self, source: str, tokenizer: Tokenizer, variables: Mapping[str, str]) -> None:
@@ -128,7 +128,10 @@ class TemplateRenderer:
                 yield {"type": "text", "text": "".join(t if ours else self._escape(t) for ours, t in texts)}
 
     def _escape(self, text: str) -> str:
-        """Insert BREAK into each special-token string in a client's text, so that it stays plain text."""
+        """Escape special-token strings in a client's text, so that they will be tokenized as plain text.
+
+        The escape character BREAK is inserted into each such string, and the caller of `render` removes it.
+        """
         text, found = well_formed(text), 1
         while found:  # One special-token string may overlap another.
             text, found = self.marker_pattern.subn(lambda match: match[0][0] + BREAK + match[0][1:], text)

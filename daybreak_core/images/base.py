@@ -1,4 +1,4 @@
-"""Decodes image files, and defines the interface of a family's image processor."""
+"""Decodes image files, and defines the interface that each model's image processor implements."""
 
 import contextlib
 import io
@@ -19,9 +19,9 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
 
 class ImageProcessor(Protocol):
-    """Turns a decoded image into the pixel values and the prompt tokens that one model family expects.
+    """Turns a decoded image into the pixel values and the prompt tokens that a vision model expects.
 
-    `detail` is the request's option of that name, in which "low" selects the smallest size.
+    The methods' `detail` argument is the OpenAI API's image `detail` option. "low" selects the smallest size.
     """
 
     def digest(self, image: Image.Image, detail: str) -> bytes:
@@ -34,7 +34,10 @@ class ImageProcessor(Protocol):
         """Return the vision encoder's input, in the order of the prompt's placeholder tokens."""
 
     def tokens(self, grid: tuple[int, ...], tokenizer: Tokenizer) -> list[int]:
-        """Return the tokens that replace the single placeholder that a chat format writes for an image."""
+        """Return the prompt tokens for one image with `grid` (rows, columns) of patches or tiles.
+
+        They replace the single placeholder token that the rendered chat has for the image.
+        """
 
 
 def stored_size(data: bytes) -> tuple[int, int]:
@@ -46,7 +49,7 @@ def stored_size(data: bytes) -> tuple[int, int]:
 def decode_image(data: bytes) -> Image.Image:
     """Decode an image's first frame to 8-bit RGB or RGBA, with its EXIF orientation applied.
 
-    Transparency is kept, because each family has its own background.
+    Transparency is kept, because models differ in the background that they put behind it.
     """
     with _opened(data) as image:
         image.load()
@@ -58,7 +61,10 @@ def decode_image(data: bytes) -> Image.Image:
 
 
 class _CancellableFile(io.BytesIO):
-    """Lets a cancellation stop Pillow, whose decoders read a file in blocks."""
+    """Wraps an image's bytes in a file whose `read` raises an error once the request has been cancelled.
+
+    Pillow reads a file in small pieces, so this stops a long decode early.
+    """
 
     def read(self, size: int | None = -1, /) -> bytes:
         raise_if_cancelled()

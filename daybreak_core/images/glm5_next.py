@@ -1,4 +1,4 @@
-"""Implements the image processor of the glm5_next family."""
+"""Implements the image processor of GLM-5.3-Flash (model type `glm5_next`)."""
 
 import math
 from bisect import bisect_right
@@ -11,7 +11,10 @@ from daybreak_core.images.processor_config import ImageSettings
 
 @dataclass(frozen=True, kw_only=True)
 class GlmImageProcessor(ResampledImageProcessor):
-    """Scales an image only as far as its token limits require, keeping the aspect ratio, and pads it."""
+    """Preprocesses images for GLM: scales each image to between `min_tokens` and `max_tokens`, and pads it.
+
+    The aspect ratio is kept, and an image that is already within the limits is only padded.
+    """
 
     min_tokens: int
     max_tokens: int
@@ -30,9 +33,10 @@ class GlmImageProcessor(ResampledImageProcessor):
         return (max(1, int(width * scale)), max(1, int(height * scale))), canvas
 
     def _largest_canvas(self, size: Size, area: int) -> Size:
-        """Return the padded size of the largest downscaled image that fits in `area` pixels.
+        """Return the padded width and height of an image that is shrunk just enough to fit `area` pixels.
 
-        If none fits, return the size of one token.
+        `size` is the image's size, and its aspect ratio is kept. If nothing fits, returns the size of the
+        square that one token covers.
         """
         width, height = size
 

@@ -22,7 +22,7 @@ class Background:
     greys: tuple[int, int]
 
     def behind(self, image: Image.Image) -> Image.Image:
-        """Return an RGBA image composited over this background, as RGB."""
+        """Composite an RGBA image over this background, and return the result as an RGB image."""
         rows, columns = (np.arange(side) // self.square_size % 2 == 1 for side in (image.height, image.width))
         board = np.where(rows[:, None] ^ columns, np.uint8(self.greys[1]), np.uint8(self.greys[0]))
         alpha = np.asarray(image.getchannel("A"), np.float32) / np.float32(255)
@@ -34,7 +34,10 @@ class Background:
 
 @dataclass(frozen=True, kw_only=True)
 class KimiImageProcessor(PatchImageProcessor):
-    """Scales an image down, never up, to the limits on patches, and fills in its transparent parts."""
+    """Preprocesses images for Kimi: shrinks each image to fit the limits on the number of patches.
+
+    An image is never enlarged. Transparent parts are filled with the configured background.
+    """
 
     max_patches: int
     max_patches_per_side: int

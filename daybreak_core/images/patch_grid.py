@@ -13,7 +13,7 @@ from daybreak_core.tokenizer.tokenizer import Tokenizer
 
 Size = tuple[int, int]  # Width and height.
 
-# With `detail` "low", an image has at most this number squared of tokens.
+# With `detail` "low", an image gets at most LOW_DETAIL_SIDE x LOW_DETAIL_SIDE tokens.
 LOW_DETAIL_SIDE = 16
 
 
@@ -40,7 +40,10 @@ class PatchImageProcessor(ABC):
         return height // self.patch_size, width // self.patch_size
 
     def pixels(self, image: Image.Image, detail: str) -> NDArray[np.float32]:
-        """Return [3, height, width] pixel values. The padding, right and below, is normalized too."""
+        """Resize, pad and normalize an image, and return its [3, height, width] pixel values.
+
+        The black padding is added at the right and the bottom, before normalization.
+        """
         scaled, padded = self.fit(image.size, detail)
         canvas = Image.new("RGB", padded)
         canvas.paste(self.resize_to_rgb(image, scaled))
@@ -50,7 +53,7 @@ class PatchImageProcessor(ABC):
         return [self.placeholder] * (math.prod(grid) // self.merge_size**2)
 
     def padded(self, width: int, height: int) -> Size:
-        """Round a size up to whole tokens."""
+        """Round a width and a height up to multiples of the pixels that one token covers per side."""
         return width + -width % self.token_side, height + -height % self.token_side
 
     @abstractmethod

@@ -32,7 +32,10 @@ class Normalization:
 
 
 def image_digest(image: Image.Image, settings: object) -> bytes:
-    """Return the SHA-256 of an image's pixels and `repr(settings)`, which must be equal in all processes."""
+    """Return the SHA-256 of an image's pixels and its preprocessing `settings`, for use as a cache key.
+
+    `repr(settings)` is hashed, so that string must be the same in every process.
+    """
     digest = hashlib.sha256(repr((settings, image.mode, image.size)).encode())
     rows = max(DIGEST_STRIP_PIXELS // image.width, 1)
     for top in range(0, image.height, rows):

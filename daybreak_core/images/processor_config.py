@@ -19,9 +19,10 @@ CLIP_STD = [0.26862954, 0.26130258, 0.27577711]
 
 
 class ImageSettings(Config):
-    """Holds a model's image processor settings, and raises errors that name their file.
+    """Gives typed access to a model's image processor config, and raises errors that name that file.
 
-    Give a default for every setting that is read.
+    Callers must pass a default for every key, because the inherited error for a missing key names
+    config.json.
     """
 
     def __init__(self, path: Path, values: Mapping[str, Any]) -> None:
@@ -42,9 +43,10 @@ class ImageSettings(Config):
         return SetupError(f"{self._path} has `{key}` = {shown}, but {reason}. Mend it or fetch it again.")
 
     def resampled(self, model: Model, processor: str, default_patch_size: int) -> dict[str, Any]:
-        """Return the keyword arguments of a `ResampledImageProcessor`.
+        """Read the settings that Qwen's and GLM's image processors share, such as the patch size.
 
-        `processor` is the name of the transformers class that the settings must be written for.
+        Returns them as keyword arguments for a `ResampledImageProcessor`. `processor` is the transformers
+        class name that the file's `image_processor_type` must match.
         """
         self.expect("image_processor_type", *(processor + kind for kind in ("", "Fast", "Pil")))
         for step in ("do_resize", "do_rescale", "do_normalize", "do_convert_rgb"):
@@ -63,9 +65,10 @@ class ImageSettings(Config):
         }
 
     def side(self, key: str, default: int, model: Model, vision_key: str) -> int:
-        """Return a patch or merge size, after checking that `vision_config` in config.json agrees.
+        """Return the patch size or merge size that the image processor config gives under `key`.
 
-        Either file may give the size as one number, or as an equal pair.
+        Raises a SetupError unless `vision_config` in config.json has the same size under `vision_key`. Either
+        file may give the size as one number, or as a pair of equal numbers.
         """
         vision_config = Config(model.config).section("vision_config")
         own, vision_value = self.values.get(key, default), vision_config.values.get(vision_key, default)
@@ -77,7 +80,11 @@ class ImageSettings(Config):
         return side
 
     def normalization(self, scale: float, mean: list[float], std: list[float]) -> Normalization:
-        """Return the normalization that the settings describe. `mean` and `std` are the defaults."""
+        """Read `image_mean` and `image_std`, and return the pixel normalization that they describe.
+
+        `mean` and `std` are the defaults. `scale` multiplies the 8-bit pixel values first, and is usually
+        1/255.
+        """
 
         def triple(key: str, default: list[float]) -> tuple[float, ...]:
             value = self.values.get(key, default)

@@ -14,7 +14,11 @@ MAX_ASPECT_RATIO = 200
 
 @dataclass(frozen=True, kw_only=True)
 class QwenImageProcessor(ResampledImageProcessor):
-    """Stretches an image to whole tokens, and scales it only if its area is outside the allowed range."""
+    """Preprocesses images for Qwen: resizes each side to a multiple of the pixels that one token covers.
+
+    Beyond that, an image is scaled only if its area is outside `min_pixels` to `max_pixels`, or for low
+    `detail`.
+    """
 
     min_pixels: int
     max_pixels: int

@@ -34,6 +34,6 @@ class Detokenizer:
         return self._utf8.decode(data)
 
     def finish(self) -> str:
-        """Flush the held bytes: return U+FFFD if the tokens ended inside a character, or else ""."""
+        """Flush any buffered bytes. Return U+FFFD if the last UTF-8 character is incomplete, or else ""."""
         self._strips_space = False
         return self._utf8.decode(b"", final=True)

@@ -31,7 +31,7 @@ class VocabularyData:
 def export_vocabulary(
     tokenizer: "Tokenizer", vocab_size: int, end_token_ids: Collection[int]
 ) -> VocabularyData:
-    """Return the bytes of every token, with the ids of the special tokens and of those that end an output."""
+    """Collect what llguidance needs to know of a vocabulary: token bytes, special token ids and EOS ids."""
     if not end_token_ids:
         raise RequestError(
             "The model has no token to end a structured reply with. Give it an `eos_token_id`."
@@ -50,8 +50,9 @@ class GrammarVocabulary:
     def __init__(self, tokens: VocabularyData, tokenizer: "Tokenizer | None" = None) -> None:
         """Build llguidance's tokenizer from the vocabulary.
 
-        If `tokenizer` is given, text that a grammar forces is tokenized the way that the model saw in
-        training. Otherwise it is tokenized greedily.
+        llguidance needs the tokens of any literal text that a grammar forces. If `tokenizer` is given, it
+        tokenizes that text, so the tokens match the model's training. Otherwise the text is tokenized
+        greedily.
         """
         self.size = len(tokens.tokens)
         self._tokenizer, self._special = tokenizer, frozenset(tokens.special_token_ids)
@@ -63,7 +64,10 @@ class GrammarVocabulary:
         self._library = llguidance.LLTokenizer(wrapper, eos_token=tokens.end_token_ids)
 
     def matcher(self, grammar: str) -> llguidance.LLMatcher:
-        """Compile a grammar into a matcher, without holding the GIL. Check the result's `get_error`."""
+        """Compile a grammar into an llguidance matcher, without holding the GIL.
+
+        An invalid grammar does not raise an error, so the caller must check the matcher's `get_error()`.
+        """
         assert self._library is not None
         matcher = llguidance.LLMatcher(self._library, grammar, log_level=0, limits=_LIMITS)
         # The first mask is slow, as it finds all the forced text at the start. No engine step should wait for
@@ -72,7 +76,10 @@ class GrammarVocabulary:
         return matcher
 
     def __call__(self, data: bytes) -> list[int]:
-        """Tokenize the first MAX_FORCED_BYTES of a forced text for llguidance, preserving its exact bytes."""
+        """Tokenize literal text that a grammar forces the model to output. llguidance calls this method.
+
+        Only the first MAX_FORCED_BYTES bytes are tokenized. The tokens decode to exactly those bytes.
+        """
         text = data[:MAX_FORCED_BYTES].decode(errors="ignore")  # The cut may fall inside a character.
         data = text.encode()
         # The tokenizer may add a space, normalize the text or produce a marker. Its result is then unusable.

@@ -1,8 +1,7 @@
 """Implements the tokenizer of Moonshot's Kimi models.
 
-The BPE ranks are in tiktoken.model, and the special tokens in tokenizer_config.json. The pre-tokenization
-pattern is in no data file, only in Python code that ships with the model and is never run, so it is stated
-here.
+The BPE ranks are in tiktoken.model, and the special tokens are in tokenizer_config.json. The model ships its
+pre-tokenization regex only as Python code, which Daybreak never runs, so this module defines the regex.
 """
 
 import base64
@@ -93,7 +92,11 @@ class TiktokenTokenizer:
 
 
 def _cut(text: str) -> Iterator[str]:
-    """Split a text where the published tokenizer does, by MAX_TEXT and MAX_RUN."""
+    """Split a long text into the chunks that Kimi's own tokenizer encodes separately.
+
+    The text is cut every MAX_TEXT characters. A run of whitespace or of non-whitespace is also cut every
+    MAX_RUN characters.
+    """
     for offset in range(0, len(text), MAX_TEXT):
         piece, start = text[offset : offset + MAX_TEXT], 0
         for run in _LONG_RUN.finditer(piece):
@@ -124,9 +127,10 @@ def _read_ranks(path: Path) -> dict[bytes, int]:
 
 
 def _read_special_tokens(path: Path, first_id: int) -> tuple[dict[int, str], set[int]]:
-    """Return the special tokens' strings by id, and the ids of those that stay visible in output.
+    """Read the special tokens from tokenizer_config.json. Their ids start at `first_id`.
 
-    The visible ones are those that the config marks as not `special`: the markers that structure an output.
+    Returns a map from id to string, and the ids of the tokens that are not skipped in output text. The file
+    marks those tokens with `special: false`, and they are the tags that structure an output.
     """
     strings = {i: f"<|reserved_token_{i}|>" for i in range(first_id, first_id + NUM_SPECIAL_IDS)}
     shown = set()

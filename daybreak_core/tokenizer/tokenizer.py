@@ -32,15 +32,15 @@ _BYTE_OF = {0x100 + rank: byte for rank, byte in enumerate(sorted(set(range(256)
 
 
 class Tokenizer(Protocol):
-    """Converts between text and token ids, for any vocabulary whose tokens stand for bytes."""
+    """Converts between text and token ids, for a byte-level or SentencePiece vocabulary."""
 
     @property
     def special_tokens(self) -> Mapping[str, int]:
-        """The ids of the special tokens, by their strings."""
+        """A map from each special token's string to its id."""
 
     @property
     def markers(self) -> Mapping[str, int]:
-        """The ids of the special tokens and of other added tags, such as `<think>`, by their strings."""
+        """A map from string to id for all special tokens, and for added tag tokens such as `<think>`."""
 
     @property
     def skipped_token_ids(self) -> Collection[int]:
@@ -52,7 +52,7 @@ class Tokenizer(Protocol):
 
     @property
     def named_tokens(self) -> Mapping[str, str]:
-        """The strings of `bos_token`, `eos_token` and the like, by those names."""
+        """A map from names such as `bos_token` and `eos_token` to those tokens' strings."""
 
     @property
     def strips_first_space(self) -> bool:
@@ -66,13 +66,15 @@ class Tokenizer(Protocol):
         """
 
     def encode_pieces(self, pieces: Sequence[str]) -> list[int]:
-        """Tokenize a text that alternates plain pieces (even indexes) and markers' strings (odd indexes).
+        """Tokenize a text that has been split into plain text and special tokens.
 
-        A special-token string within a plain piece is tokenized as ordinary text.
+        Items at even indexes are plain text, in which even a special-token string is tokenized as ordinary
+        text. Each item at an odd index is the string of one special token or added tag, and becomes that
+        token.
         """
 
     def encode_plain(self, text: str) -> list[int]:
-        """Tokenize text without ever producing a special token or another marker."""
+        """Tokenize text, treating special-token strings and tags such as `<think>` as ordinary text."""
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Return the text of these tokens, including the strings of special tokens."""
@@ -137,10 +139,12 @@ class JsonTokenizer:
         self._add_aliases(added)
 
     def _add_aliases(self, added: Mapping[int, tokenizers.AddedToken]) -> None:
-        """Give each marker a random alias, which the plain tokenizer does match, for `encode_pieces`.
+        """Add a random, unguessable alias for each special token to the plain-text tokenizer.
 
-        Tokenizing the text between markers piece by piece would lose the markers' effects on their
-        neighbours: they strip spaces, and they decide where SentencePiece adds one.
+        That tokenizer ignores real special-token strings. `encode_pieces` writes the aliases in place of
+        trusted special tokens, and can then tokenize a whole prompt in one call. Tokenizing piece by piece
+        would give other ids, because special tokens strip neighbouring spaces and decide where SentencePiece
+        adds a space.
         """
         secret = secrets.token_hex(16)
         self._aliases = {string: f"<{secret}{token_id}>" for string, token_id in self.markers.items()}
@@ -166,7 +170,10 @@ class JsonTokenizer:
     def _encode(
         self, tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False
     ) -> list[int]:
-        """Tokenize a text in chunks, with the same result as one call, so that a cancellation can stop it."""
+        """Tokenize a text, in chunks if it is long, so that a cancelled request can stop between chunks.
+
+        The token ids are the same as if the whole text were tokenized at once.
+        """
         if len(text) <= CHUNK_LENGTH or self._chunk_end is None:
             return _encode_whole(tokenizer, text, add_special_tokens)
         token_ids: list[int] = []
@@ -189,7 +196,10 @@ class JsonTokenizer:
 
     @cached_property
     def _chunk_end(self) -> re.Pattern[str] | None:
-        """A pattern for the word ends that no BPE merge crosses, or None if text cannot be split safely."""
+        """A regex for the word boundaries at which a long text can be cut without changing its token ids.
+
+        It is None if this vocabulary has no such boundaries.
+        """
         if not isinstance(self._matching.model, tokenizers.models.BPE):
             return None
         tokens = b"\0".join(map(self.token_bytes, range(self._matching.get_vocab_size())))
@@ -198,7 +208,10 @@ class JsonTokenizer:
         return re.compile(f"{_LETTER_OR_DIGIT}[{separators}]") if separators else None
 
     def _encode_infill(self, parts: Sequence[str], add_special_tokens: bool) -> list[int]:
-        """Tokenize the text before and after CodeLlama's `<FILL_ME>`, in the order that the model expects."""
+        """Tokenize a CodeLlama fill-in-the-middle prompt as `<PRE> prefix <SUF> suffix <MID>`.
+
+        `parts` is the prompt split at `<FILL_ME>`.
+        """
         marks = [self.named_tokens.get(f"{name}_token", "") for name in ("prefix", "suffix", "middle")]
         if len(parts) > 2 or not all(mark in self.special_tokens for mark in marks):
             raise RequestError(f"A prompt may hold one {self._fill_token}, if the model has infill tokens.")

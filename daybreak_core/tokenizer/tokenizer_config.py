@@ -105,7 +105,7 @@ class TokenizerConfig:
         tokenizer.add_tokens(tokens)
 
     def _added_tokens(self) -> list[AddedToken]:
-        """Return the tokens that the files list with ids, in the order of those ids."""
+        """Return the added tokens from `added_tokens_decoder` or else added_tokens.json, sorted by id."""
         if not self._is_legacy:
             listed = sorted(self._values["added_tokens_decoder"].items(), key=lambda item: int(item[0]))
             return [_token(fields) for _, fields in listed]
@@ -117,7 +117,10 @@ class TokenizerConfig:
         ]
 
     def _set_pipeline(self, tokenizer: Tokenizer) -> None:
-        """Replace the steps of tokenizer.json that the tokenizer's class defines for itself."""
+        """Override tokenizer.json's normalizer, pre-tokenizer and decoder, as transformers does.
+
+        Classes such as LlamaTokenizer and Qwen2Tokenizer define these steps in code, and ignore the file's.
+        """
         prefix_space, model = self._values.get("add_prefix_space"), tokenizer.model
         if not isinstance(model, models.BPE):
             return
@@ -162,7 +165,7 @@ class TokenizerConfig:
                     step.add_prefix_space = bool(prefix_space)
 
     def _check(self, tokenizer: Tokenizer) -> None:
-        """Refuse the settings that would change transformers' result, and that are not implemented."""
+        """Raise a SetupError if tokenizer_config.json turns on a setting that Daybreak does not implement."""
         for key in ("split_special_tokens", "fast_tokenizer_files"):
             if self._values.get(key):
                 self._refuse(key)
@@ -185,7 +188,10 @@ class TokenizerConfig:
 
 
 def _class_name(values: Mapping[str, Any], model_config: Mapping[str, Any], *, is_byte_level: bool) -> str:
-    """Return the class that AutoTokenizer would choose, without its suffix: "Llama" for LlamaTokenizer."""
+    """Return the name of the class that AutoTokenizer would choose, shortened: "Llama" for LlamaTokenizer.
+
+    `values` is the content of tokenizer_config.json, and `model_config` is the content of config.json.
+    """
     model_type = model_config.get("model_type", "")
     if model_type in _FORCED_CLASSES:
         return _FORCED_CLASSES[model_type]
@@ -198,9 +204,10 @@ def _class_name(values: Mapping[str, Any], model_config: Mapping[str, Any], *, i
 def _special_tokens(
     values: Mapping[str, Any], legacy: Mapping[str, Any], defaults: Mapping[str, str]
 ) -> tuple[dict[str, AddedToken], list[AddedToken]]:
-    """Return the special tokens that have a name, such as `bos_token`, and the extra ones that have none.
+    """Return two collections of special tokens: a dict by names such as `bos_token`, and a list of the rest.
 
-    `values` is tokenizer_config.json, and `legacy` is special_tokens_map.json.
+    `values` is the content of tokenizer_config.json, and `legacy` is the content of special_tokens_map.json.
+    `defaults` holds the tokenizer class's default tokens.
     """
     named = {**dict.fromkeys(_STANDARD_NAMES), **defaults, **values, **legacy}
     named = {name: value for name, value in named.items() if name.endswith("_token")}

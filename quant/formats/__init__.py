@@ -1,8 +1,9 @@
 """Reads quantized checkpoints from other tools, and converts their matrices to `QuantizedMatrix`.
 
-Each format has a module, whose `list_matrices` replaces the format's raw tensors in a `contents` listing with
-entries that convert on demand. `daybreak_core.architectures.quantization` has validated the config by then.
-`experts` splits fused expert tensors, and `stated` predicts formats from the config alone.
+`contents` lists a checkpoint's tensors. Each format has a module with a `list_matrices` function, which
+replaces raw tensors in that list, such as `qweight` and `scales`, with one lazily converted entry per matrix.
+The readers assume that `daybreak_core.architectures.quantization` has validated the config. `experts` splits
+fused expert tensors, and `stated` predicts formats from the config alone.
 """
 
 from collections.abc import Collection, Mapping
@@ -26,8 +27,9 @@ def list_entries(
 ) -> dict[str, WeightEntry]:
     """List a checkpoint's weights under the names and shapes that the unquantized model would have.
 
-    `quantization` is the checkpoint's quantization config, and `wanted` the names that the model loads.
-    `activation_bits` applies to formats that quantize only weights.
+    `quantization` is the checkpoint's quantization config, and `wanted` holds the tensor names that the model
+    loads. `activation_bits` (8 or 16) is the activation precision to use with weight-only formats such as
+    GPTQ.
     """
     contents = CheckpointListing(checkpoint, wanted, activation_bits)
     if quantization:

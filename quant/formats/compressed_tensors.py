@@ -1,4 +1,7 @@
-"""Reads compressed-tensors checkpoints, whose config targets modules by name, pattern or class."""
+"""Reads checkpoints in the compressed-tensors format, which llm-compressor writes.
+
+The config assigns quantization settings to modules by exact name, regex or class.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -48,7 +51,10 @@ def list_matrices(contents: CheckpointListing, config: Json) -> None:
 
 
 def _check_hadamard(contents: CheckpointListing, name: str, block: int) -> None:
-    """Claim a stored rotation matrix, and check that it is the Hadamard matrix that the kernels apply."""
+    """Remove the stored rotation matrix `name` from the list of weights to load, after validating it.
+
+    Raises a SetupError unless it is the `block` x `block` Hadamard matrix that the kernels have built in.
+    """
     contents.claim(name, (*FLOAT_TYPES, "F64"), (block, block))
     stored = contents.checkpoint.read(name).float()
     if not torch.allclose(stored / stored[0].norm(), rotate(torch.eye(block), block), rtol=0.01):
@@ -56,7 +62,11 @@ def _check_hadamard(contents: CheckpointListing, name: str, block: int) -> None:
 
 
 def _check_rotation_targets(transform: str, targets: Sequence[str], modules: Sequence[str]) -> None:
-    """Refuse a rotation that targets no stored matrix, since the intended weights would be left rotated."""
+    """Raise a SetupError if the Hadamard rotation `transform` targets modules that do not exist.
+
+    `modules` lists the checkpoint's modules. Ignoring such a target would multiply rotated weights with
+    unrotated inputs.
+    """
     names = {target for target in targets if not target.startswith("re:")}
     unknown = names.difference(modules, ("Linear", "Embedding"))
     if unknown or (targets and not names and not any(is_named(module, targets) for module in modules)):
@@ -76,10 +86,11 @@ def _class_of(module: str) -> str:
 
 
 def scheme_of(module: str, schemes: Sequence[Json]) -> Json | None:
-    """Return the scheme that applies to `module`, or None. A sole scheme applies whatever its targets.
+    """Return the entry of compressed-tensors' `config_groups` that applies to `module`, or None.
 
-    As in compressed-tensors, a name wins over a pattern, and a pattern over a class. Among patterns the
-    first in alphabetical order wins, and of two schemes with the same target, the later one.
+    If `schemes` has only one entry, that entry applies to every module. Otherwise, as in compressed-tensors,
+    an exact name wins over a regex, and a regex wins over a class name. Among regexes, the first in
+    alphabetical order wins. If two entries have the same target, the later entry wins.
     """
     if len(schemes) == 1:
         return schemes[0]

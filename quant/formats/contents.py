@@ -28,18 +28,18 @@ class WeightEntry:
 
 
 class CheckpointListing:
-    """Holds the listing of a checkpoint's weights while a format's reader converts it.
+    """Holds a list of a checkpoint's weights, which the reader of a format such as GPTQ or AWQ edits.
 
-    `entries` starts as the stored tensors. The reader claims the raw tensors of each quantized matrix, and
-    adds one entry for the matrix in their place. Only headers and a few small tensors are read until an
-    entry's `read` is called.
+    `entries` starts with one entry per stored tensor. For each quantized matrix, a reader removes the raw
+    tensors, such as `qweight` and `scales`, with `claim`, and then adds one entry for the whole matrix. Only
+    headers and a few small tensors are read until an entry's `read` is called.
     """
 
     def __init__(self, checkpoint: Checkpoint, wanted: Collection[str], activation_bits: int) -> None:
-        """List the stored tensors.
+        """Start the list with one entry for each tensor that the checkpoint stores.
 
-        `wanted` has the names that the model loads. `activation_bits` applies to formats that quantize only
-        weights.
+        `wanted` holds the tensor names that the model loads. `activation_bits` (8 or 16) is the activation
+        precision to use with weight-only formats such as GPTQ.
         """
         self.checkpoint, self.wanted, self.activation_bits = checkpoint, wanted, activation_bits
         self.entries = {
@@ -52,9 +52,10 @@ class CheckpointListing:
         return [name.removesuffix(f".{part}") for name in self.entries if name.endswith(f".{part}")]
 
     def claim(self, name: str, dtypes: Collection[str], *shapes: tuple[int, ...]) -> StoredTensor:
-        """Remove a raw tensor from the listing, check its dtype and shape, and return its description.
+        """Remove a raw tensor, such as a `qweight`, from the list of weights, and return its metadata.
 
-        The tensor must have one of `shapes`. If none is given, it must be a matrix.
+        Raises a SetupError unless the tensor exists and has one of `dtypes` and one of `shapes`. If no shape
+        is given, any non-empty 2-D shape is accepted.
         """
         if self.entries.pop(name, None) is None:
             raise self.error(name, "is missing")
@@ -72,14 +73,17 @@ class CheckpointListing:
             self.entries.pop(f"{module}.{part}", None)
 
     def number(self, name: str) -> float:
-        """Claim a one-element tensor, and return its value."""
+        """Return the value of the one-element tensor `name`, and remove it from the list of weights."""
         self.claim(name, (*FLOAT_TYPES, *INTEGER_TYPES), (1,), (), (1, 1))
         if not math.isfinite(value := self.checkpoint.read(name).item()):
             raise self.error(name, "holds NaN or infinity")
         return value
 
     def static_scale(self, scale: str, zero_point: str | None) -> StaticScale:
-        """Claim the named tensors of a static activation scale, and return their values."""
+        """Read a static activation scale and zero point, and remove their tensors from the list of weights.
+
+        `scale` and `zero_point` are tensor names. `zero_point` is None for symmetric quantization.
+        """
         static = StaticScale(self.number(scale), round(self.number(zero_point)) if zero_point else 0)
         if static.step <= 0 or not -128 <= static.zero <= 127:
             raise self.error(
@@ -95,7 +99,7 @@ class CheckpointListing:
     def add(
         self, module: str, shape: tuple[int, ...], format: WeightFormat, read: Callable[[], QuantizedMatrix]
     ) -> None:
-        """List a module's quantized matrix as `<module>.weight`."""
+        """Add a quantized matrix to the list of weights, as `<module>.weight`. `read` loads it on demand."""
         self.entries[f"{module}.weight"] = WeightEntry(shape, CONVERTED, read, format)
         # Some tools give every layer a bias. Drop one that is all zeros, if the model has no use for it.
         bias = self.entries.get(name := f"{module}.bias")
@@ -103,7 +107,11 @@ class CheckpointListing:
             del self.entries[name]
 
     def claim_group_index(self, format: WeightFormat, name: str, inputs: int) -> WeightFormat:
-        """Claim a `g_idx` tensor, and return `format` with the activation order that the tensor describes."""
+        """Validate the GPTQ `g_idx` tensor `name`, and remove the tensor from the list of weights.
+
+        Returns `format`, with `order` set to a hash of the tensor if it permutes the `inputs` columns
+        (act-order).
+        """
         self.claim(name, INTEGER_TYPES, (inputs,))
         groups, plain = self.checkpoint.read(name).long(), torch.arange(inputs) // format.group
         if groups.equal(plain):
@@ -127,9 +135,10 @@ class CheckpointListing:
 
 
 def unpack(words: Tensor, bits: int) -> Tensor:
-    """Unpack rows of packed integers into signed int8 codes.
+    """Unpack rows of integers that hold several `bits`-bit quantized values into one signed int8 per value.
 
-    Each code is stored with half its range added, and the first code is in the lowest bits.
+    The first value is in the lowest bits. Values are stored unsigned, so 2^(bits - 1) is subtracted from
+    each.
     """
     octets = words.contiguous().view(torch.uint8)
     if bits == 8:
@@ -138,5 +147,8 @@ def unpack(words: Tensor, bits: int) -> Tensor:
 
 
 def group_size(stated: int | None, inputs: int) -> int:
-    """Return the effective group size. None, a value below 1, or one past the row's length means the row."""
+    """Return the number of input channels that share a scale, given the config's group size `stated`.
+
+    If `stated` is None, below 1 or above `inputs`, one group spans all `inputs` channels.
+    """
     return stated if stated and 0 < stated < inputs else inputs

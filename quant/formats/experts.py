@@ -23,7 +23,10 @@ ALTERNATIVE_NAMES = {
 
 
 def split_fused_experts(contents: CheckpointListing) -> None:
-    """Replace fused expert tensors with an entry per matrix, and rename entries to the wanted names."""
+    """Replace each fused 3-D MoE tensor in the list of weights with one entry per expert and projection.
+
+    Also renames entries to the names that the model loads, such as `gate_proj` to `w1`.
+    """
     entries = contents.entries
 
     def read(name: str, expert: int, first: int, rows: int) -> Tensor:

@@ -1,7 +1,7 @@
 """Reads Ascend ModelSlim checkpoints.
 
-Their description file gives each tensor's kind of quantization, and `weight` is int8 in every kind. A QuaRot
-export has its rotations folded into the weights.
+quant_model_description.json gives each tensor's quantization type, such as W8A8. A quantized `weight` is
+stored as int8 in every type. A QuaRot export already has its rotations folded into the weights.
 """
 
 import re
@@ -41,10 +41,11 @@ def list_matrices(contents: CheckpointListing, description: Mapping[str, Any]) -
 
 
 def _list_dynamic(contents: CheckpointListing, module: str, kind: str, stated_group: int | None) -> None:
-    """List a matrix whose activations are quantized per token, or not at all.
+    """Add a ModelSlim matrix to the list of weights, if it has per-token or unquantized activations.
 
-    W8A8_MIX also has static scales that are meant for decode alone. They are discarded, because a token's
-    result must not depend on whether prefill or decode computed it.
+    `kind` is the ModelSlim type, such as W8A8_DYNAMIC, and `stated_group` is the config's group size.
+    W8A8_MIX also stores static activation scales for decode. They are discarded, because a token's result
+    must not depend on whether prefill or decode computed it.
     """
     bits, read_tensor = 4 if kind == "W4A8_DYNAMIC" else 8, contents.checkpoint.read
     rows, inputs = contents.claim(f"{module}.weight", ["I8"]).shape
@@ -76,7 +77,7 @@ def _list_dynamic(contents: CheckpointListing, module: str, kind: str, stated_gr
 
 
 def _list_static(contents: CheckpointListing, module: str) -> None:
-    """List a W8A8 matrix with a static activation scale.
+    """Add a ModelSlim W8A8 matrix, which has a static activation scale, to the list of weights.
 
     ModelSlim defines its output as (weight codes . input codes + quant_bias) * deq_scale.
     """

@@ -1,4 +1,4 @@
-"""Predicts a matrix's weight format from a checkpoint's config, for planning without the tensors.
+"""Predicts how each matrix is quantized from a checkpoint's config alone, without reading any tensors.
 
 Properties that only the tensors reveal are assumed to have their usual values: float16 scales for GPTQ and
 AWQ, and no zero points in ModelSlim.
@@ -20,10 +20,11 @@ FLOAT_BESIDE_MXFP4 = re.compile(r"(block_sparse_moe\.gate|routed_expert_(down|up
 def stated_format(
     config: Json, module: str, inputs: int, activation_bits: int, in_layers: bool
 ) -> WeightFormat | None:
-    """Return the format that the quantization config gives a module's matrix, or None for float.
+    """Return the quantization format that a checkpoint's config gives `module`, or None for float.
 
-    FP8 also gives None, since it is converted to float. `in_layers` is false for output heads, routers and
-    vision encoders, which GPTQ and AWQ leave unquantized.
+    FP8 also gives None, since it is converted to float. `inputs` is the number of input channels, and
+    `activation_bits` is the activation precision for weight-only formats. `in_layers` is false for LM heads,
+    routers and vision encoders, which GPTQ and AWQ leave unquantized.
     """
     method = config.get("quant_method")
     if method == "compressed-tensors":
@@ -45,9 +46,10 @@ def stated_format(
 
 
 def stated_bits(config: Json, module: str, inputs: int, in_layers: bool) -> float | None:
-    """Return the bits per weight that a matrix takes on disk, or None if it is stored as plain float.
+    """Return the bits per weight that `module` takes on disk according to the config, or None if unquantized.
 
-    The figure includes each weight's share of its group's scale and zero point.
+    The figure includes the overhead of scales and zero points. `inputs` is the number of input channels.
+    `in_layers` is false for LM heads, routers and vision encoders, which GPTQ and AWQ leave unquantized.
     """
     method = config.get("quant_method")
     scheme = _scheme_of(config, module) if method == "compressed-tensors" else None

@@ -1,4 +1,8 @@
-"""Describes GLM-5.3-Flash: KDA and sparse MLA layers, several residual streams, and a vision encoder."""
+"""Reads GLM-5.3-Flash's config into a decoder spec.
+
+The model mixes Kimi Delta Attention (KDA) layers with sparse MLA layers, and has several residual streams and
+a vision encoder.
+"""
 
 from dataclasses import dataclass, replace
 

@@ -1,4 +1,8 @@
-"""Describes Granite MoE: Llama with routed experts in place of the MLP, and four fixed multipliers."""
+"""Reads Granite MoE's config into a decoder spec.
+
+The model is Llama with routed experts in place of the MLP. Constants from the config scale its embeddings,
+attention scores, residual branches and logits.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -10,7 +14,7 @@ from daybreak_core.architectures.layers import Moe, read_softmax_routing
 
 @dataclass(frozen=True, kw_only=True)
 class GraniteMoe(DecoderSpec):
-    """Adds Granite's factors for the embeddings and the logits to the decoder's spec."""
+    """Extends the decoder spec with the constants that scale Granite's embeddings and divide its logits."""
 
     embedding_scale: float
     logits_divisor: float

@@ -1,4 +1,7 @@
-"""Describes Kimi Linear: KDA layers and MLA layers without RoPE. Kimi K3's text model uses it too."""
+"""Reads Kimi Linear's config into a decoder spec, which also serves as Kimi K3's text model.
+
+The model mixes Kimi Delta Attention (KDA) layers with MLA layers that have no RoPE.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -15,7 +18,11 @@ from daybreak_core.architectures.layers import SWIGLU, Gating, Kda, Mla
 
 @dataclass(frozen=True, kw_only=True)
 class KimiLinear(DecoderSpec):
-    """Adds Kimi's optional attention residuals to the decoder's spec."""
+    """Extends the decoder spec with the setting for Kimi's optional Attention Residuals.
+
+    With that feature, a layer's input is a learned weighted mix of the outputs of earlier groups of layers,
+    instead of their plain sum.
+    """
 
     # With attention residuals, the number of layers whose outputs are summed into one entry of the residual.
     # None for ordinary residual connections.

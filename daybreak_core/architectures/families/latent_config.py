@@ -28,7 +28,10 @@ def read_mla(config: Config, norm_eps: float) -> Mla:
 
 
 def read_indexer(config: Config, mla: Mla) -> Indexer:
-    """Read the sizes of the sparse attention indexer, which requires `mla` to have compressed queries."""
+    """Read the sizes of the indexer, which picks the tokens that sparse attention attends to.
+
+    Raises a SetupError if `mla` has no `q_lora_rank`, because the indexer reads the low-rank query.
+    """
     if mla.query_rank is None:
         raise SetupError(
             "config.json lacks `q_lora_rank`, which an indexer needs. Set it with --hf-overrides."
@@ -75,7 +78,7 @@ def read_mlps(config: Config, gating: Gating, norm_eps: float) -> list[Mlp | Moe
 
 
 def _read_moe(config: Config, gating: Gating, norm_eps: float) -> Moe:
-    """Read the settings of the MoE layers. Where a key has several names, DeepSeek's precedes Kimi's."""
+    """Read the MoE layers' expert counts, sizes and routing, under DeepSeek's or Kimi's key names."""
     config.expect(config.synonym("scoring_func", "moe_router_activation_func"), "sigmoid")
     config.expect("topk_method", "noaux_tc")
     experts = config.size(config.synonym("n_routed_experts", "num_experts", "num_local_experts"))

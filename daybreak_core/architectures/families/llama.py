@@ -1,4 +1,4 @@
-"""Describes Llama, which is also the starting point for families that differ from it only in constants."""
+"""Reads Llama's config into a decoder spec. Similar models, such as Qwen2, start from this spec."""
 
 from daybreak_core.architectures.config import Config
 from daybreak_core.architectures.decoder import DecoderSpec, describe_decoder

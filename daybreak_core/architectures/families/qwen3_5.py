@@ -37,7 +37,10 @@ class Qwen35(DecoderSpec):
 
 
 def describe(config: Config) -> Qwen35:
-    """Describe a multimodal checkpoint, without its vision encoder if `language_model_only` is set."""
+    """Build the spec of a multimodal Qwen3.5 model from its config.
+
+    The vision encoder is left out if the config sets `language_model_only`.
+    """
     text = config.section("text_config")
     base = describe_text(text)
     tied = config.get("tie_word_embeddings", bool, base.tied_embeddings)
@@ -52,7 +55,7 @@ def describe(config: Config) -> Qwen35:
 
 
 def describe_text(config: Config) -> Qwen35:
-    """Describe a text-only checkpoint, or the `text_config` of a multimodal one."""
+    """Build the spec of Qwen3.5's text model, from a text-only config or a multimodal `text_config`."""
     config.expect("hidden_act", "silu")
     config.expect("mlp_only_layers", [])
     eps, layers = config.get("rms_norm_eps", float, 1e-6), config.size("num_hidden_layers")

@@ -1,4 +1,4 @@
-"""Holds the tool-call parser, the reasoning parser and the grammars that constrain the same output.
+"""Parses tool calls and reasoning out of model output, and builds structured-output grammars for them.
 
 `formats` describes each model's markup as data, so a new tool-call format is one new entry there. `parser`
 parses streamed output by such a description, reading it through `scanner`. `grammar` builds a

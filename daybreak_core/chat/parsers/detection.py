@@ -1,7 +1,8 @@
-"""Detects a model's tool-call and reasoning formats by parsing what its chat template renders.
+"""Detects which tool-call parser and reasoning parser a model needs, from the model's chat template.
 
-A template renders earlier turns as the model writes them. So a format that cannot parse a rendered
-turn would not parse the model's replies either, even if the two have some markers in common.
+A template renders earlier assistant turns in the same syntax that the model generates. So detection renders
+sample turns, and picks the first format that parses them correctly. Looking for tags alone is not enough,
+because different formats share some tags.
 """
 
 import re
@@ -38,7 +39,8 @@ def detect_tool_call_format(
 ) -> ToolCallFormat | None:
     """Return the tool-call format that a chat template uses, or None if no known format fits.
 
-    `source` is the template. `renderings` has its output for a chat that ends in each of TOOL_CALL_PROBES.
+    `source` is the template's text. `renderings` holds the prompts that the template rendered for sample
+    chats with tool calls, one for each message of TOOL_CALL_PROBES.
     """
     text = source + "".join(renderings)
     for form in TOOL_CALL_FORMATS.values():
@@ -52,7 +54,8 @@ def detect_tool_call_format(
 def detect_reasoning_format(source: str, rendering: str, tokenizer: Tokenizer) -> ReasoningFormat | None:
     """Return the reasoning format that a chat template uses, or None if no known format fits.
 
-    `source` is the template. `rendering` is its output for a chat that ends in REASONING_PROBE.
+    `source` is the template's text. `rendering` is the prompt that the template rendered for a sample chat
+    whose last message, REASONING_PROBE, contains reasoning.
     """
     forms = [form for form in REASONING_FORMATS.values() if form.ends[-1] in source + rendering]
     _, reasoning_probe, after = rendering.partition(_REASONING)
@@ -72,7 +75,10 @@ def detect_reasoning_format(source: str, rendering: str, tokenizer: Tokenizer) -
 
 
 def _parses_calls(form: ToolCallFormat, rendering: str, tokenizer: Tokenizer) -> bool:
-    """Return whether parsing with `form` recovers every probe call in `rendering`, with its arguments."""
+    """Return whether the tool-call format `form` correctly parses the sample calls in a rendered prompt.
+
+    Each sample call that appears in `rendering` must come back with the right name and arguments.
+    """
     shown = [call for call in _CALLS if (call.parsed_arguments() or {})["key"] in rendering]
     tools = {call.name: _SCHEMA for call in _CALLS}
     config = ParserConfig(MarkerMap(tokenizer.markers, repr(form)), tool_call_format=form, tools=tools)

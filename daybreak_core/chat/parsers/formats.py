@@ -1,9 +1,10 @@
-"""Describes the markup with which each model writes tool calls and reasoning.
+"""Describes the syntax in which each model writes tool calls and reasoning.
 
-One description serves the parser, the grammar of a forced tool call, and the rendering of earlier calls.
-Markup is given as strings, in which `{name}`, `{index}`, `{key}` and `{type}` are fields. Where the
-vocabulary has a token for a marker, only that token counts as the marker. The formats have the names of
-vLLM's `--tool-call-parser` and `--reasoning-parser`.
+The same description is used to parse output, to build the grammar that forces a tool call, and to write
+earlier calls into a prompt. The syntax is given as markup strings, in which `{name}`, `{index}`, `{key}` and
+`{type}` are placeholders. If a tag such as `<tool_call>` is a token of the vocabulary, only that token counts
+as the tag, and the same text spelt with other tokens does not. The formats are named as in vLLM's
+`--tool-call-parser` and `--reasoning-parser`.
 """
 
 import json
@@ -34,7 +35,7 @@ class ArgumentTags:
     after: str = ""
     # The text of the `{type}` field for each JSON type. Without it, only the tool's schema tells "1" from 1.
     types: Mapping[str, str] = field(default_factory=dict)
-    # The start and end of an element that holds all the arguments as JSON.
+    # The start and end tags of an alternative form: one element that holds all the arguments as JSON.
     whole: tuple[str, str] | None = None
 
 
@@ -66,7 +67,10 @@ class ToolCallFormat:
         return '"name"' in self.head
 
     def write(self, calls: Sequence[tuple[str, str, Mapping[str, object]]]) -> str:
-        """Return calls as the model would write them. Each is (name, arguments as JSON, parsed arguments)."""
+        """Return the text that the model would generate to make these tool calls.
+
+        Each item of `calls` is (tool name, arguments as JSON text, arguments as a dict).
+        """
         written = (
             fill_fields(self.head, name=name, index=str(index))
             + (_elements(self.tags, values) if self.tags else text)
@@ -78,7 +82,7 @@ class ToolCallFormat:
 
 @dataclass(frozen=True)
 class ReasoningFormat:
-    """Describes the markers around a model's reasoning."""
+    """Holds the tags that start and end a model's reasoning, such as `<think>` and `</think>`."""
 
     start: str
     # Any of these ends the reasoning. Grammars and the reasoning budget write the first.
@@ -91,7 +95,7 @@ class ReasoningFormat:
 
 
 def fill_fields(markup: str, **fields: str) -> str:
-    """Substitute the given `{field}`s in markup, and leave the other fields in place."""
+    """Replace placeholders such as `{name}` in `markup` with the values in `fields`, and keep the others."""
     return FIELD.sub(lambda match: fields.get(match[1], match[0]), markup)
 
 

@@ -45,7 +45,10 @@ _WHOLE_OBJECT_KEYWORDS = {
 
 
 class OutputConstraint(NamedTuple):
-    """Holds one structured-output constraint from a client. `param` is the request field that errors name."""
+    """Holds one structured-output constraint: a JSON schema, a regex, a list of choices or a grammar.
+
+    `param` names the request field that the constraint came from, for error messages.
+    """
 
     kind: Literal["json_schema", "regex", "choice", "grammar"]
     value: Any
@@ -53,9 +56,10 @@ class OutputConstraint(NamedTuple):
 
 
 class OutputGrammar:
-    """Builds the grammar that constrains one output.
+    """Builds the structured-output grammar of one reply: any reasoning, then the answer or tool calls.
 
-    `lark` is the top-level grammar. It refers to `constraints[N]` as `@partN`.
+    The `lark` attribute is the top-level Lark grammar. The client's schemas stay separate in the
+    `constraints` attribute, and `lark` refers to `constraints[N]` as `@partN`.
     """
 
     def __init__(
@@ -131,7 +135,10 @@ class OutputGrammar:
         return f" ({self._start(tags, '{key}', tags.types)}{self._value_until_end(tags)})*"
 
     def _elements(self, tags: ArgumentTags, root: Json, param: str) -> str:
-        """Return the rule for a tool's arguments as one element each, constrained by the schema `root`."""
+        """Return the grammar rule for a tool's arguments, written as one XML-like element each.
+
+        `root` is the tool's JSON schema, and `param` names the schema's request field for error messages.
+        """
 
         def refuse(reason: str) -> NoReturn:
             raise RequestError(f"`{param}` cannot be enforced: {reason}.", param=param)
@@ -173,7 +180,11 @@ class OutputGrammar:
         return elements
 
     def _element(self, tags: ArgumentTags, key: str, schema: object, root: Json, param: str) -> str:
-        """Return the rule for one argument's element. A simple string is unquoted, and the rest is JSON."""
+        """Return the grammar rule for the XML-like element that holds the tool argument `key`.
+
+        If `schema` is a simple string schema, the value is written without quotes. Any other value is JSON.
+        `root` is the tool's whole schema, and `param` names its request field for error messages.
+        """
         if (strings := unquoted_strings(schema, root)) is None:
             return self._json_element(tags, key, schema, root, param)
         # Count the references too: every argument could walk the same long chain that ends in one short rule.
@@ -208,9 +219,9 @@ class OutputGrammar:
         return self._text_until(tags.padding + tags.end, text) + self._markup(tags.after)
 
     def _text_until(self, markup: str, text: str = _ANY_TEXT) -> str:
-        """Return a rule for text that matches `text`, followed by `markup`.
+        """Return a grammar rule for free text that matches the Lark regex `text` and is ended by `markup`.
 
-        llguidance's lexer never backtracks, so the text and the markup's leading literal are one lexeme.
+        llguidance's lexer never backtracks, so the text and the literal start of `markup` form one lexeme.
         """
         lead, *rest = _SPECIAL.split(self._marker_map.encode(markup))
         if lead and not rest:
@@ -218,7 +229,10 @@ class OutputGrammar:
         return self._rule(text + _literal(lead), lexeme=True) + self._symbols(rest)
 
     def _markup(self, markup: str) -> str:
-        """Return a rule that matches exactly this markup, with each marker as its token."""
+        """Return a grammar rule that matches the string `markup`.
+
+        A tag that is a token of the vocabulary, such as `<tool_call>`, is matched by its token id.
+        """
         return self._symbols(_SPECIAL.split(self._marker_map.encode(well_formed(markup))))
 
     def _symbols(self, pieces: Sequence[str]) -> str:
@@ -240,9 +254,10 @@ class OutputGrammar:
         return f" @part{len(self.constraints) - 1}"
 
     def _self_contained(self, schema: object, root: Json, param: str) -> object:
-        """Return a self-contained form of `schema`, with a copy of each part of `root` that it refers to.
+        """Return `schema` with the targets of its `$ref`s copied from `root` into its own `$defs`.
 
-        A schema with no references is returned as it is.
+        The result can be compiled without `root`, the tool's whole schema. A schema with no references is
+        returned unchanged. `param` names the request field for error messages.
         """
         numbers: dict[str, int] = {}
         targets = [schema]
@@ -264,9 +279,10 @@ class OutputGrammar:
         return {"$ref": "#/$defs/0", "$defs": definitions} if numbers else schema
 
     def _count(self, text: str, param: str) -> None:
-        """Add the length of `text` to the grammar's size, and raise a RequestError past the limit.
+        """Add the length of `text` to the grammar's size, and raise a RequestError past MAX_GRAMMAR_BYTES.
 
-        The size is checked as it grows, because each argument repeats the definitions that it refers to.
+        The error names the request field `param`. The size is checked while the grammar is built, because
+        each tool argument gets its own copy of the definitions that it refers to.
         """
         raise_if_cancelled()
         self._size += len(text)
@@ -290,10 +306,10 @@ def _either(options: Iterable[str]) -> str:
 
 
 def _closed_schema(parameters: Json, param: str) -> Json:
-    """Return a tool's schema as an object schema that forbids undeclared arguments.
+    """Return a tool's JSON schema with `additionalProperties: false` added, to forbid undeclared arguments.
 
-    Undeclared arguments stay allowed if the schema allows them itself, requires one, or has a keyword that
-    constrains the whole object.
+    The keyword is not added if the schema already sets it, requires an undeclared argument, or has a keyword
+    such as `anyOf` that constrains the whole object. `param` names the request field for error messages.
     """
     if parameters.get("type", "object") != "object":
         raise RequestError(f"The `type` of `{param}` is not object. Make it that.", param=param)

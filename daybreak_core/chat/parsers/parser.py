@@ -1,6 +1,7 @@
 """Implements the streaming tool-call and reasoning parser.
 
-The result depends only on the token ids, so replaying a resumed stream's tokens gives the same deltas.
+The result depends only on the token ids. So when an interrupted stream is resumed, parsing its earlier tokens
+again gives the same deltas.
 """
 
 import json
@@ -36,7 +37,7 @@ class ParsedDelta(NamedTuple):
 
 @dataclass(frozen=True)
 class ParserConfig:
-    """Tells the parser and the grammar which markup and which tools one request's output may contain."""
+    """Holds one request's tool-call format, reasoning format and tools, for the parser and the grammar."""
 
     marker_map: MarkerMap
     reasoning_format: ReasoningFormat | None = None
@@ -53,7 +54,7 @@ class ParserConfig:
 
 
 class OutputParser:
-    """Splits one choice's output into reasoning, text and tool calls, a token at a time.
+    """Splits one generated sequence into reasoning, text and tool calls, a token at a time.
 
     The parsing is one generator, `_parse_output`, which is suspended whenever it runs out of text and is
     resumed by `add` and `finish`.
@@ -76,10 +77,10 @@ class OutputParser:
         next(self._reader, None)
 
     def add(self, token_id: int, placeholder: str = "") -> list[ParsedDelta]:
-        """Consume one token, and return the deltas that it completes.
+        """Parse one generated token, and return the reasoning, text or tool-call deltas that are ready.
 
-        `placeholder` is text that stands in for a skipped special token. It appears in the answer's text, but
-        not in reasoning or tool calls.
+        `placeholder` is text that stands in for a special token that the detokenizer skips, so that a stop
+        string can match the token. It is added to the answer's text, but not to reasoning or tool calls.
         """
         if marker := self._marker_map.characters.get(token_id):
             return self._read(self._detokenizer.finish() + marker)
@@ -87,9 +88,9 @@ class OutputParser:
         return self._read(self._detokenizer.add(token_id) + (placeholder if in_text else ""))
 
     def finish(self, *, truncated: bool) -> list[ParsedDelta]:
-        """End the output, and return the deltas that were held back.
+        """Tell the parser that the output has ended, and return the deltas of any buffered text.
 
-        `truncated` says that a length limit ended the output, so unfinished markup is dropped.
+        `truncated` means that a length limit ended the output. A half-written tag is then dropped.
         """
         pieces = self._read(self._detokenizer.finish())
         self._scanner.ended, self._scanner.truncated = True, truncated
@@ -143,7 +144,10 @@ class OutputParser:
         self._skips_space = not self._config.keeps_space
 
     def _calls(self, form: ToolCallFormat) -> Suspendable[None]:
-        """Parse the tool calls that follow a trigger. Markup that turns out not to be a call becomes text."""
+        """Parse and emit the tool calls that follow an opening tag such as `<tool_call>`.
+
+        If no valid call follows, the tag is emitted as ordinary text.
+        """
         after_trigger, first = self._scanner.position, self.num_calls
         yield from self._scanner.accept(form.opening)
         while (yield from self._json_call(form) if form.is_json else self._markup_call(form)):
@@ -165,10 +169,10 @@ class OutputParser:
             self._rescan_from(0)
 
     def _rescan_from(self, position: int) -> None:
-        """Rewind over markup that was not a tool call, since a real call may begin inside it.
+        """Rewind to `position` after a failed tool-call parse, to look for a call in the skipped text.
 
-        Nested broken calls would each be scanned to the end of the output. So once too much has been
-        rescanned, the markup is emitted as text without another search.
+        Nested broken calls could each be scanned to the end of the output, in quadratic time. So once too
+        much text has been rescanned, the skipped text is emitted as ordinary text instead.
         """
         self._rescanned_length += self._scanner.position - position
         if self._rescanned_length <= _MAX_RESCANS * (self._scanner.taken_length + self._scanner.position):
@@ -177,10 +181,10 @@ class OutputParser:
             self._emit_text(self._scanner.take())
 
     def _json_call(self, form: ToolCallFormat) -> Suspendable[bool]:
-        """Parse a tool call that is one JSON object, and return whether it was a call.
+        """Parse a tool call of the form `{"name": ..., "arguments": ...}`, and return whether there was one.
 
-        Arguments that follow the name are streamed. Arguments that precede it are held until the object ends,
-        and if their key is repeated, the last value counts.
+        If the name comes first, the arguments are streamed. Otherwise the arguments are buffered until the
+        object ends, and the last "arguments" key wins.
         """
         if (yield from self._scanner.accept("{")) is None:
             return False
@@ -213,7 +217,10 @@ class OutputParser:
         return True
 
     def _markup_call(self, form: ToolCallFormat) -> Suspendable[bool]:
-        """Parse a tool call whose name is in the markup, and return whether it was a call."""
+        """Parse a tool call that has its name outside any JSON, as in `<function=name>`, and emit it.
+
+        Returns whether a call was found.
+        """
         tags = form.tags
         starts = ["{"] if tags is None else [tags.start, *(tags.whole or ())[:1]]
         head = yield from self._scanner.accept(form.head)
@@ -241,7 +248,10 @@ class OutputParser:
             self._emit_arguments("{}")
 
     def _tagged_arguments(self, name: str, tags: ArgumentTags, tail: str) -> Suspendable[None]:
-        """Parse arguments that are written as one element each, and emit them as a JSON object."""
+        """Parse the XML-like argument elements of a call to the tool `name`, and emit them as a JSON object.
+
+        `tail` is the markup that ends the call.
+        """
         parameters, is_first = self._config.tools.get(name, {}), True
         self._emit_arguments("{")
         while element := (yield from self._scanner.accept(tags.start)):
@@ -268,9 +278,10 @@ class OutputParser:
             self._emit_arguments("}")
 
     def _value(self, tags: ArgumentTags, tail: str, sink: Sink) -> Suspendable[bool]:
-        """Pass one element's value to `sink`, and return whether its end tag was found.
+        """Pass the text of one XML-like tool argument to `sink`, and return whether its end tag was found.
 
-        An end tag counts as part of the value unless another element, or the end of the call, follows it.
+        An end tag ends the value only before another argument, the call's closing markup `tail`, or the end
+        of the output. Otherwise the tag is part of the value.
         """
 
         def keep(text: str) -> None:
@@ -313,7 +324,11 @@ class OutputParser:
         self._emit("text", text)
 
     def _trimmed(self, text: str, *, holds: bool = True) -> str:
-        """Return the text that can be emitted now. With `holds`, trailing whitespace is held back."""
+        """Return the part of `text` that can be streamed now, preceded by any whitespace buffered earlier.
+
+        Leading whitespace may be dropped after a reasoning or tool-call tag. If `holds` is true, trailing
+        whitespace is buffered, because it must be dropped if such a tag comes next.
+        """
         if self._skips_space:
             text = text.lstrip()
             self._space, self._skips_space = [], not text
@@ -348,10 +363,10 @@ def _quoted(text: str) -> str:
 
 
 def _as_json(text: str, types: Collection[str]) -> str:
-    """Return an argument's raw text as JSON, given the JSON types that its schema allows.
+    """Convert a tool argument that the model wrote without quotes into JSON text.
 
-    The text is quoted as a string if it is not valid JSON, or if `types` allows a string and the text parses
-    as a string or as a type that is not allowed.
+    `types` holds the JSON types that the argument's schema allows. Invalid JSON is quoted as a string. If
+    strings are allowed, valid JSON is quoted too, unless it has one of the other allowed types.
     """
     if types and "string" not in types:
         text = _PYTHON_WORDS.get(text.strip(), text)

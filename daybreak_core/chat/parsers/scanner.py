@@ -1,4 +1,4 @@
-"""Lets a parser read streaming output as if all of it had arrived.
+"""Provides the cursor through which the tool-call parser reads text that is still being generated.
 
 Each reading method is a generator that yields when it needs more text. Decisions depend only on the
 characters, so the result does not depend on how the text was split into tokens.
@@ -37,14 +37,18 @@ _BETWEEN_STRINGS = re.compile('[^"{}[\\]<`\ud800-\udfff]*')
 
 
 class MarkerMap:
-    """Maps each marker token, such as `<tool_call>`, to one private character, and back.
+    """Maps each tag token, such as `<tool_call>`, to a one-character stand-in, and back.
 
-    The characters are lone surrogates, which no decoded text contains. So the parser can work on strings and
-    still tell a marker token from ordinary tokens that spell the same text.
+    The stand-ins are lone surrogates, which no decoded text contains. So the parser can work on strings and
+    still tell a real tag token from ordinary tokens that spell the same text.
     """
 
     def __init__(self, markers: Mapping[str, int], markup: str) -> None:
-        """Map those of the tokenizer's `markers` whose strings occur in `markup`."""
+        """Assign a stand-in character to each tag token whose string occurs in `markup`.
+
+        `markers` maps the tokenizer's special tokens and added tags to their ids. `markup` is any text that
+        contains all the tags of the model's tool-call and reasoning formats.
+        """
         used = [text for text in markers if text in markup]
         self.strings = {chr(0xD800 + number): text for number, text in enumerate(used)}
         self.characters = {markers[text]: character for character, text in self.strings.items()}
@@ -53,15 +57,15 @@ class MarkerMap:
         self._compiled: dict[str, CompiledMarkup] = {}
 
     def encode(self, markup: str) -> str:
-        """Replace each marker's string with its private character."""
+        """Replace each tag token's string, such as `<tool_call>`, with its one-character stand-in."""
         return self._marker.sub(lambda marker: self.characters[self._markers[marker[0]]], markup)
 
     def decode(self, text: str) -> str:
-        """Replace each private character with its marker's string."""
+        """Replace each one-character stand-in with the string of its tag token, such as `<tool_call>`."""
         return _MARKER.sub(lambda marker: self.strings[marker[0]], text)
 
     def compile(self, markup: str) -> CompiledMarkup:
-        """Compile markup for matching.
+        """Compile a markup string such as `<function={name}>` into the pattern that `Scanner` matches.
 
         Leading whitespace must match exactly, inner whitespace is optional, and trailing whitespace is
         ignored.
@@ -78,9 +82,10 @@ class MarkerMap:
 
 
 class Scanner:
-    """Implements a cursor over streaming output, which can rewind over the text since the last `take`.
+    """Implements a cursor over a model's streaming output, which lets a parser look ahead and backtrack.
 
-    No step copies that retained text, so a long wait for the end of some markup costs linear time.
+    Consumed text is retained, and can be rewound over, until the parser calls `take`. Feeding new text does
+    not copy the retained text, so a long wait for a closing tag costs only linear time.
     """
 
     def __init__(self, marker_map: MarkerMap) -> None:
@@ -95,11 +100,11 @@ class Scanner:
 
     @property
     def position(self) -> int:
-        """The number of characters consumed since the last `take`."""
+        """The number of characters that have been consumed but not yet committed by `take`."""
         return self._earlier_length + self._at - self._start
 
     def feed(self, text: str) -> None:
-        """Append text that has arrived."""
+        """Append newly decoded model output to the text that remains to be scanned."""
         if passed := self._text[self._start : self._at]:
             self._earlier.append(passed)
             self._earlier_length += len(passed)
@@ -110,7 +115,7 @@ class Scanner:
         self._at += 1
 
     def rewind(self, position: int = 0) -> None:
-        """Move the cursor back to an earlier value of `position`, by default to the last `take`."""
+        """Move the cursor back to `position`, counted in characters from the last call of `take`."""
         if position < self._earlier_length:
             pieces = [self._text[self._start :]]
             while position < self._earlier_length:
@@ -120,7 +125,10 @@ class Scanner:
         self._at = self._start + position - self._earlier_length
 
     def take(self) -> str:
-        """Return the text consumed since the last `take`. The cursor can no longer rewind over it."""
+        """Commit and return the text consumed since the previous call.
+
+        The cursor cannot rewind over it again.
+        """
         taken = self._text[self._start : self._at]
         if self._earlier:
             taken, self._earlier, self._earlier_length = "".join(self._earlier) + taken, [], 0
@@ -139,7 +147,10 @@ class Scanner:
         return self._text[self._at : self._at + 1]
 
     def span(self, run: re.Pattern[str], sink: Sink | None = None) -> Suspendable[str]:
-        """Consume the characters that `run` matches, pass them to `sink`, and return the next one."""
+        """Consume characters for as long as the pattern `run` matches, and pass them to `sink`.
+
+        Returns the first character that does not match, without consuming it, or "" at the end of the output.
+        """
         while (yield from self.peek()):
             found = run.match(self._text, self._at)
             assert found is not None
@@ -151,9 +162,10 @@ class Scanner:
         return ""
 
     def accept(self, markup: str) -> Suspendable[dict[str, str] | None]:
-        """Consume any whitespace and then `markup`, and return the values of the markup's fields.
+        """Consume `markup`, such as `<function={name}>`, if it comes next after any whitespace.
 
-        If the markup does not come next, consume nothing and return None.
+        Returns the text that each placeholder matched, by name. If the markup does not come next, consumes
+        nothing and returns None.
         """
         start = self.position
         if compiled := self._marker_map.compile(markup.lstrip()):
@@ -198,7 +210,7 @@ class Scanner:
     def json_value(self, sink: Sink) -> Suspendable[None]:
         """Consume one JSON value, valid or not, and pass its text to `sink`.
 
-        Any markup outside the value's strings ends the value.
+        A tag or a backtick outside a JSON string ends the value early, even if brackets are still open.
         """
         if (character := (yield from self.peek())) not in ('"', "{", "["):
             yield from self.span(_IN_SCALAR, sink)

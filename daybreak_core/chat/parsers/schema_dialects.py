@@ -1,7 +1,7 @@
 """Rewrites a client's JSON schema into the dialect that llguidance enforces.
 
-The library skips any keyword that it does not know, or that is newer than the schema's `$schema`. The
-model would then be forbidden a valid value, or allowed an invalid one, with no error.
+llguidance silently skips any keyword that it does not know, or that is newer than the schema's `$schema`.
+Without the rewrite, the grammar could therefore forbid a valid value or allow an invalid one.
 """
 
 from typing import Any
@@ -51,7 +51,7 @@ def normalize(root: Json) -> None:
 
 
 def _subschemas(root: Json) -> list[Json]:
-    """Return every schema object in `root`, and none of the data in an `enum`, `const` or `default`."""
+    """Return `root` and every schema nested in it. Values under `enum`, `const` and `default` are skipped."""
     found: dict[int, Json] = {}
     pending: list[Any] = [root]
     while pending:
@@ -69,7 +69,10 @@ def _subschemas(root: Json) -> list[Json]:
 
 
 def _moved_pointer(pointer: str, root: Json) -> str:
-    """Return a `$ref` pointer as it must read once `normalize` has wrapped nullable schemas in `anyOf`."""
+    """Rewrite a `$ref` pointer so that it still finds its target after the schema `root` is normalized.
+
+    `normalize` moves the rules of each nullable schema into an `anyOf`, which adds `anyOf/0` to their path.
+    """
     first, *steps = pointer.split("/")
     if first != "#":
         return pointer
@@ -94,7 +97,10 @@ def _drop_annotations(schema: Json) -> None:
 
 
 def _translate(schema: Json) -> None:
-    """Restate the rules of other drafts as those of draft 2020-12."""
+    """Rewrite one schema's keywords from older JSON Schema drafts into those of draft 2020-12, in place.
+
+    Raises UnenforceableError for a keyword that cannot be translated.
+    """
     if keyword := next((key for key in _UNENFORCEABLE if key in schema), None):
         raise UnenforceableError(f"`{keyword}` is not implemented")
     schema.pop("$schema", None)

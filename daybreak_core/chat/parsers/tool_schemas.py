@@ -22,14 +22,15 @@ _ANNOTATIONS = {
 
 
 def is_nullable(schema: object) -> bool:
-    """Return whether a schema allows null by a keyword of OpenAPI's, whatever its other rules say."""
+    """Return whether a JSON schema sets OpenAPI's `nullable` or `x-nullable` to true."""
     return isinstance(schema, dict) and any(schema.get(key) is True for key in NULLABLE_KEYWORDS)
 
 
 def alternatives(schema: object, root: Json) -> list[Json]:
-    """Flatten a schema into a list of schemas, of which a value must match one.
+    """Flatten a JSON schema into a list of alternative schemas, at least one of which a value must match.
 
-    A `$ref`, an `anyOf` or a one-item `allOf` is expanded where it is the only rule. Annotations are dropped.
+    A `$ref`, an `anyOf` or a one-item `allOf` is expanded if the schema has no other constraint. References
+    are resolved in `root`. Annotations such as `description` are dropped.
     """
     found, pending, seen = [], [schema], set()
     while pending:
@@ -61,7 +62,10 @@ def argument_schema(parameters: Json, key: str) -> object:
 
 
 def types_of(schema: object, root: Json) -> set[str]:
-    """Return the JSON types that a schema may admit. An integer is a number."""
+    """Return the names of the JSON types that `schema` may allow, with "integer" reported as "number".
+
+    References are resolved in `root`.
+    """
 
     def has_no_type(rules: Json) -> bool:
         return not rules.keys() & {"type", "enum", "const"}
@@ -72,7 +76,10 @@ def types_of(schema: object, root: Json) -> set[str]:
 
 
 def _reachable(schema: object, root: Json, descends: Callable[[Json], bool]) -> Iterator[Json]:
-    """Yield a schema, and the members of each yielded schema for which `descends` is true."""
+    """Yield `schema` and, recursively, the schemas that it includes by `$ref`, `anyOf`, `oneOf` or `allOf`.
+
+    The walk goes into a schema only if `descends` returns true for it. References are resolved in `root`.
+    """
     pending, seen = [schema], set()
     while pending:
         if id(node := pending.pop()) not in seen:
@@ -83,16 +90,17 @@ def _reachable(schema: object, root: Json, descends: Callable[[Json], bool]) -> 
 
 
 def _members(rules: Json, root: Json) -> list[object]:
-    """Return the schemas that apply to the same value as this one, through `$ref` or a combinator."""
+    """Return the schemas that the schema `rules` directly includes by `$ref`, `anyOf`, `oneOf` or `allOf`."""
     target = resolved(rules["$ref"], root) if isinstance(rules.get("$ref"), str) else None
     lists = (rules[key] for key in ("anyOf", "oneOf", "allOf") if isinstance(rules.get(key), list))
     return [*([] if target is None else [target]), *chain.from_iterable(lists)]
 
 
 def unquoted_strings(schema: object, root: Json) -> list[Json] | None:
-    """Return a schema's alternatives if a grammar can enforce them on an unquoted string, or else None.
+    """Return the alternatives of a simple string schema, or None if `schema` is not one.
 
-    That requires each to be a string or null, constrained by at most a list of values or a length.
+    A schema is simple if each alternative is a string or null, constrained at most by a list of values or by
+    length limits. The grammar can enforce such a schema on a tool argument that is written without quotes.
     """
     options = alternatives(schema, root)
     is_simple = all(_types(rules) <= {"string", "null"} and _is_plain(rules) for rules in options)
