@@ -70,12 +70,12 @@ class Dispatcher:
         try:
             while not choice.finish_reason:
                 state.number, state.attempt = state.number + 1, Attempt()
-                source, migration = migration, None
+                incoming_migration, migration = migration, None
                 span = trace.start("attempt", choice_attributes(choice) | {ATTEMPT: state.number})
                 try:
                     with trace.during(span), contextlib.closing(AttemptCalls(self._router, trace)) as calls:
-                        plan = await self._plan(choice, state, source)
-                        self._start_calls(calls, choice, state, plan, source)
+                        plan = await self._plan(choice, state, incoming_migration)
+                        self._start_calls(calls, choice, state, plan, incoming_migration)
                         async with contextlib.aclosing(self._read(calls, choice, state)) as updates:
                             async for update in updates:
                                 yield update
@@ -91,8 +91,8 @@ class Dispatcher:
                         raise UnavailableError(message, error.code) from error
                     raise
                 finally:
-                    if source:
-                        source.call.cancel()
+                    if incoming_migration:
+                        incoming_migration.call.cancel()
                 if migration and not choice.finish_reason:
                     self._metrics.migrations.inc()
                     trace.record_interruption("migration", choice, {WORKER: migration.source.id})
@@ -145,17 +145,19 @@ class Dispatcher:
             await self._images.encode(prompt.images, likely.prompt_worker)
         # Only a request's first attempt gives up waiting for workers that are reserved for a suspect.
         since = None if has_deadline or state.number > 1 or choice.token_ids else time.monotonic()
-        while True:  # Any wait makes the plan stale.
+        while True:  # Workers and their loads change during any wait, so choose again after one.
             plan = await wait_for(
                 partial(self._choose_or_isolate, query, state, migration), context.fingerprint
             )
             if not quarantine.admit(state, plan):
                 await router.wait_while_reserved(since)
-            elif state.needs_control(plan.prompt_worker):
+            elif state.needs_worker_check(plan.prompt_worker):
                 await quarantine.check_worker(state, plan.prompt_worker)
-            elif not await self._inputs.send(choice, plan.workers):
-                break
-        # The prompt's other choices will find it cached there, and so will this one after a preemption.
+            else:
+                had_to_wait = await self._inputs.send(choice, plan.workers)
+                if not had_to_wait:
+                    break
+        # The prompt's other choices will find it cached on these workers, as will this one if preempted.
         self._routes.setdefault(id(prompt), plan.route)
         for worker in plan.workers:
             query.held.workers[worker.id] = (len(prompt.token_ids) - 1) // BLOCK_TOKENS

@@ -7,7 +7,7 @@ A reply is deterministic, so a request that kills a worker does so again at abou
    no other new work meanwhile.
 3. A suspect that makes progress is cleared. Until then its tokens are withheld, so a client that
    receives tokens knows that no suspicion is left.
-4. A suspect is banned if it fails in isolation on a worker that can serve a harmless control request.
+4. A suspect is banned if it fails in isolation on a worker that can serve a harmless test request.
    A death counts only if all other workers survive it: otherwise it was an outage.
 
 The evidence is kept by tenant and prompt, so a client that gives up and sends again does not reset it.
@@ -224,7 +224,7 @@ class Quarantine:
         state.record_failure_point(tokens)
         is_cause = False
         if isinstance(failure, TurnedAwayError):
-            # An outage leaves many dead workers listed for some seconds, and finding them out is free.
+            # An outage leaves many dead workers listed for some seconds, so a worker's first refusal is free.
             state.failures += failure.worker.id in state.turned_away_by
             state.turned_away_by.add(failure.worker.id)
         else:
@@ -245,7 +245,7 @@ class Quarantine:
 
     async def _count_loss(self, state: RetryState, worker: Member, *, has_raised: bool) -> bool:
         """Add a loss to the evidence, and return whether that proves the choice to be its cause."""
-        if state.needs_control(worker):  # The control failed, or had yet to run.
+        if state.needs_worker_check(worker):  # The worker failed its test request, or had not had one.
             return False
         before = state.suspicion
         is_isolated = state.is_suspect and (has_raised or await self._died_alone(worker))
@@ -254,7 +254,7 @@ class Quarantine:
         )
         self._remember(state)
         if is_isolated and has_raised and not before.failed_in_isolation:
-            # This worker lives, so the control need not wait for another attempt.
+            # This worker lives, so it can get its test request now, without another attempt.
             with contextlib.suppress(AttemptError, ServingError, RequestError):
                 await run_control(self._router, worker)
                 return True

@@ -65,7 +65,7 @@ class RetryState:
     def is_exhausted(self) -> bool:
         return self.failures >= MAX_FAILURES_WITHOUT_PROGRESS
 
-    def needs_control(self, worker: Member) -> bool:
+    def needs_worker_check(self, worker: Member) -> bool:
         """Return whether the worker must pass a control request before this suspect is tried on it."""
         return self.suspicion.failed_in_isolation and worker not in self.attempt.passed_control
 

@@ -157,7 +157,9 @@ class AttemptCalls:
                     call = await self._first_with_update()
                     update = self._reads.pop(call).result()
             except EmbeddingsLostError:
-                for hold in self._holds:  # A lost hold may still look open. The next attempt repeats it.
+                # The call that kept the lost input may still look open. Cancel them all, so that the next
+                # attempt sends the inputs again.
+                for hold in self._holds:
                     hold.cancel()
                 raise
             if call.is_exhausted:

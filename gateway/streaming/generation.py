@@ -46,9 +46,8 @@ class Generation:
         self.request, self.choices = request, choices
         self.revision = revision  # It changes if the request falls back to the stable revision.
         self.seed = choices[0].sampling.seed
-        self.position = context.position.checked_against(
-            choices
-        )  # What the client had before this connection.
+        # How much of each choice the client had received before this connection.
+        self.position = context.position.checked_against(choices)
         self.pause = PauseGate()
         self.latencies = RequestLatencies(context.arrival, len(choices), context.trace)
         self.num_generated_tokens = 0  # Of all choices, including the tokens that a journal replays.

@@ -115,32 +115,35 @@ class Choice:
             self._absorb_prompt(update)
         if not update.token_ids and not update.finish_reason:
             return None
-        known = offset - update.offset
-        if known < 0 or (offset == 0 and self.lacks_prompt_logprobs):
+        # Skip the update's tokens that the choice already has. This drops the second copy of the first token,
+        # which both the prefill worker and the decode worker report.
+        num_already_absorbed = offset - update.offset
+        if num_already_absorbed < 0 or (offset == 0 and self.lacks_prompt_logprobs):
             raise WorkerError("A worker left out part of the reply. See its log.")
 
         delta = Delta(self.index, offset, "", (), (), (), None)
-        for token_id in update.token_ids[known:]:
+        for token_id in update.token_ids[num_already_absorbed:]:
             self._add(token_id, delta)
             if self.finish_reason:
                 break
-        if known <= len(update.token_ids):
+        if num_already_absorbed <= len(update.token_ids):
             self.finish_reason = self.finish_reason or update.finish_reason or None
         if self.finish_reason:
             self._finish(delta)
         delta.token_ids = self.token_ids[offset:]
         if not delta.token_ids and not self.finish_reason:
             return None
-        delta.logprobs = update.logprobs[known : known + len(delta.token_ids)]
+        delta.logprobs = update.logprobs[num_already_absorbed : num_already_absorbed + len(delta.token_ids)]
         delta.prompt_logprobs = self._prompt_logprobs if offset == 0 else ()
         return delta
 
     def _absorb_prompt(self, update: SequenceUpdate) -> None:
         if self.cached_tokens is None and update.HasField("cached_tokens"):
             self.cached_tokens = update.cached_tokens
-        known = len(self._prompt_logprobs) + 1 - update.prompt_logprobs_offset
-        if known >= 0:
-            self._prompt_logprobs += update.prompt_logprobs[known:]
+        # A retry reports prompt logprobs again from an earlier position, so skip those that the choice has.
+        num_already_absorbed = len(self._prompt_logprobs) + 1 - update.prompt_logprobs_offset
+        if num_already_absorbed >= 0:
+            self._prompt_logprobs += update.prompt_logprobs[num_already_absorbed:]
 
     def _add(self, token_id: int, delta: Delta) -> None:
         self.token_ids.append(token_id)
