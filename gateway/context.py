@@ -75,11 +75,14 @@ class RequestContext:
         self.close(error)
 
     def close(self, error: BaseException | None) -> None:
-        """End the request, as a success if `error` is None. Later calls do nothing."""
+        """End the request: stop its work and release what it holds. Later calls do nothing.
+
+        `error` is what the request failed with, or None if it succeeded.
+        """
         self.cleanup.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
 
     def cancel(self) -> None:
-        """End the request as one whose client has left, unless it has already ended."""
+        """End the request because its client has disconnected. Does nothing if it has already ended."""
         self.close(asyncio.CancelledError())
 
     @property

@@ -36,10 +36,13 @@ from gateway.streaming.output_processor import Choice
 
 
 class Gateway:
-    """Serves parsed requests, whatever their wire format, and owns the state that they share."""
+    """Serves parsed REST and gRPC requests, and owns the API keys, models, quotas and metrics."""
 
     def __init__(self, settings: Settings, model: Model, node: Node) -> None:
-        """Create a gateway whose default model is `model`. It learns other models from their workers."""
+        """Create a gateway whose default model is `model`. Other models are discovered from their workers.
+
+        `node` is this process's connection to Redis and to the other services.
+        """
         self.node = node
         self.keyring = Keyring(settings)
         self.journals = Journals(node, settings.resume_timeout)
@@ -75,9 +78,10 @@ class Gateway:
         return generation
 
     async def _prepare(self, context: RequestContext, revision: Revision) -> Generation:
-        """Validate the request for a revision, admit it, and turn it into choices that are ready to run.
+        """Validate, admit and tokenize the request for one model revision, and return its output stream.
 
-        If this raises, nothing stays acquired, so the caller can try another revision.
+        Generation has not started yet. If this raises, nothing stays acquired, so the caller can try another
+        revision.
         """
         context.trace.record_model(revision.model.name, revision.name)
         check_request(context.request, revision.model.architecture.vocab_size)
@@ -98,7 +102,10 @@ class Gateway:
         return generation
 
     async def _resolve_inputs(self, context: RequestContext, revision: Revision) -> GenerationRequest:
-        """Return the request with its images fetched, and with the seed and date that it must use."""
+        """Return the request with its image URLs downloaded, and with the date for its chat template set.
+
+        A resumed stream gets the seed and the date of the original request.
+        """
         request = context.request
         if context.journal and context.is_resumed:
             request = replace(request, seed=context.journal.head.seed)
@@ -127,7 +134,10 @@ class Gateway:
         return choices
 
     async def _run(self, context: RequestContext, generation: Generation) -> None:
-        """Run the request's choices to their ends, and hand any error to the reader of `generation`."""
+        """Generate all of the request's outputs, and pass any error to the reader of `generation`.
+
+        If a revision other than the stable one fails, the request continues on the stable one where it can.
+        """
         while True:
             try:
                 async with context.until_deadline():
@@ -137,14 +147,14 @@ class Gateway:
                     return generation.fail(error)
 
     async def tokenize(self, context: RequestContext) -> tuple[Revision, Prompt]:
-        """Return the prompt that `generate` would compute for a one-prompt request, and the revision used."""
+        """Tokenize a one-prompt request as `generate` would. Return the revision used, and the prompt."""
         revision = await self.catalog.resolve(context.request.model, context.chosen_revision)
         request = await self._resolve_inputs(context, revision)
         (prompt,) = await revision.inputs.render(request, context.permit)
         return revision, prompt
 
     def record_error(self, error: Exception) -> None:
-        """Count an error that an API is about to answer with, if it is a rejection for overload."""
+        """Count `error` in the rejection metrics if it is an OverloadedError, and otherwise do nothing."""
         if isinstance(error, OverloadedError):
             self.metrics.record_rejection(error)
 
@@ -154,9 +164,10 @@ class Gateway:
             raise _shutting_down()
 
     def drain(self) -> bool:
-        """End the streams that another gateway can resume, and return whether no request is left.
+        """Advance a graceful shutdown, and return True once no request is left running.
 
-        The node calls this repeatedly while the gateway drains. All other requests finish here.
+        This is called repeatedly during the shutdown. If another gateway is ready, resumable streams are
+        ended, so that their clients resume them on that gateway. All other requests are left to finish.
         """
         if any(member.id != self.node.id for member in self.node.members.ready("gateway")):
             for generation in self._running:

@@ -25,7 +25,7 @@ class ServingError(Exception):
 
 
 class UnavailableError(ServingError):
-    """Reports that the mesh cannot serve the request now, but may be able to later."""
+    """Reports that the server cannot serve the request now, but may be able to later (HTTP 503)."""
 
 
 class OverloadedError(ServingError):
@@ -83,8 +83,9 @@ _SHORT_REPR.maxstring = _SHORT_REPR.maxlong = _SHORT_REPR.maxother = 80
 
 
 def quoted(value: object) -> str:
-    """Return the `repr` of a client's value, cut to 80 characters, since gRPC sends error messages as
-    headers.
+    """Return the `repr` of a client's value for an error message, cut to 80 characters.
+
+    Messages must be short because gRPC sends them as headers.
     """
     text = _SHORT_REPR.repr(value)
     return text if len(text) <= 80 else text[:77] + "..."

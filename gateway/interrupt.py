@@ -6,10 +6,11 @@ from collections.abc import AsyncIterator
 
 
 class Interrupt:
-    """Raises an exception out of every block that is inside `scope()` when `fire` is called.
+    """Lets one task interrupt others: `fire` raises `error_type` in every task that is inside `scope()`.
 
-    This works like `asyncio.timeout` with a trigger instead of a clock: the block is cancelled at its
-    current `await`, and the task then handles an ordinary exception. Whoever fires runs none of its code.
+    This works like `asyncio.timeout` with a trigger instead of a clock: the block is cancelled at its current
+    `await`, and its task then handles an ordinary exception. `fire` only schedules that, so none of the
+    interrupted code runs during the call.
     """
 
     def __init__(self, error_type: type[Exception]) -> None:

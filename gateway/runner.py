@@ -1,8 +1,8 @@
-"""Runs the choices of an admitted request, each in its own coroutine.
+"""Runs the choices (the `n` outputs) of an admitted request, each in its own coroutine.
 
-A choice can leave the workers at any point and go on later from the tokens that it has. So preemption, a
-pause and a missing vision service are all handled alike: the choice gives up its slot and goes round its
-loop again.
+A choice can leave the workers at any point and continue later from the tokens that it has. So preemption, a
+pause and a missing vision service are all handled alike: the choice gives up its running slot, and later
+queues for a new one.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from gateway.streaming.output_processor import Choice
 
 
 class RequestRunner:
-    """Drives one request's choices through the queue and the workers of one revision."""
+    """Generates one request's `n` outputs: each waits in the queue, and then streams tokens from workers."""
 
     def __init__(self, context: RequestContext, generation: Generation, admission: Admission) -> None:
         self._context, self._generation, self._admission = context, generation, admission
@@ -37,7 +37,7 @@ class RequestRunner:
             self._dispatcher.release()
 
     async def _run_choice(self, choice: Choice) -> None:
-        """Generate one choice to its end, queueing for a running slot as often as it loses one."""
+        """Generate one choice to its end. It queues again whenever it is preempted or paused."""
         context, generation, revision = self._context, self._generation, self._revision
         while generation.is_unfinished(choice):
             try:
@@ -64,9 +64,10 @@ class RequestRunner:
 
     @contextlib.asynccontextmanager
     async def _prompt_logprobs_turn(self, choice: Choice) -> AsyncIterator[None]:
-        """Let only one of a prompt's choices ask the workers for the prompt logprobs, which all share.
+        """Make sure that only one of a prompt's `n` choices asks the workers for the prompt logprobs.
 
-        The other choices wait for its first token. If it is interrupted before that, one of them takes over.
+        The other choices share the result, and wait to enter the block until the asking choice has its first
+        token. If that choice is interrupted earlier, one of the others asks instead.
         """
         prompt_index = choice.index // self._generation.request.n
         while fetched := self._fetching_logprobs.get(prompt_index):

@@ -38,7 +38,10 @@ GRACE_SECONDS = 1
 
 
 async def serve(settings: Settings, drain_signal: DrainSignal | None = None) -> None:
-    """Run a gateway until it is cancelled or has drained. Both ports are bound before the model is read."""
+    """Run a gateway's REST and gRPC servers until cancelled, or until a graceful shutdown has finished.
+
+    `drain_signal` is what requests the graceful shutdown. Both ports are bound before the model is read.
+    """
     _allow_many_connections()
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(_listen(settings.host, settings.port))

@@ -41,9 +41,11 @@ class Admission:
         self._quotas = Quotas(node)
 
     def open_request(self, tenant: Tenant) -> contextlib.AbstractContextManager[TenantPermit]:
-        """Count a request against its tenant's open-request limit while the block runs, or reject it.
+        """Return a context manager that counts one open request of the tenant while its block runs.
 
-        This bounds the requests that no queue sees: those being uploaded or tokenized, or left unread.
+        Raises OverloadedError if the tenant has too many open. This limit covers the requests that no queue
+        sees: those being uploaded or tokenized, and those whose replies are left unread. The context manager
+        yields the object through which the request uses its tenant's threads and memory.
         """
         # Urgent requests can make a queue twice as long as its limit.
         capacity = sum(each.router.num_slots + 2 * self._max_queued for each in self._catalog.revisions())
@@ -53,9 +55,10 @@ class Admission:
 
     @contextlib.contextmanager
     def queue_space(self, context: RequestContext, revision: Revision) -> Iterator[None]:
-        """Reserve a place in the tenant's queue for each of the request's choices, or reject the request.
+        """Reserve a place in the tenant's queue for each of the request's outputs while the block runs.
 
-        A request that finds any room is admitted whole, or one with many choices might never be.
+        Raises OverloadedError if the queue is full. If there is any room, all outputs get places, even beyond
+        the limit, since a request with a large `n` might otherwise never be admitted.
         """
         queue, tenant, request = revision.queue, context.tenant, context.request
         if queue.is_full(tenant, request.priority):
@@ -71,10 +74,10 @@ class Admission:
             queue.leave(*entries)
 
     async def charge_quota(self, context: RequestContext, generation: Generation) -> QuotaMeter:
-        """Charge the prompts and an advance on the reply to the tenant's quotas, or reject the request.
+        """Charge the prompt tokens and the expected reply tokens to the tenant's per-minute quotas.
 
+        Raises OverloadedError if a quota lacks room, except for a resumed stream, which was admitted before.
         The returned meter goes on charging as the reply grows, and must be closed when the request ends.
-        A resumed stream has already been admitted, so it is never rejected.
         """
         meter = QuotaMeter(self._quotas, context.tenant, generation, is_resumed=context.is_resumed)
         if not context.is_resumed:
@@ -84,9 +87,10 @@ class Admission:
 
     @contextlib.asynccontextmanager
     async def slot(self, context: RequestContext, revision: Revision, choice: Choice) -> AsyncIterator[None]:
-        """Wait for a running slot, and hold it for the choice while the block runs.
+        """Wait in the queue until the decode workers have room for the choice, then run the block.
 
-        Raises PreemptedError out of the block if the queue gives the slot to another choice.
+        The choice occupies one running slot during the block. If the queue gives that slot to another choice,
+        the block is interrupted with PreemptedError.
         """
         queue, entry, since = revision.queue, context.queue_entries[choice.index], time.monotonic()
         try:

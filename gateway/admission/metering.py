@@ -1,4 +1,4 @@
-"""Charges one request to its tenant's quotas as its reply grows, and settles the difference at its end."""
+"""Charges a request's tokens to its tenant's quotas as the reply grows, and refunds what goes unused."""
 
 import asyncio
 
@@ -16,7 +16,10 @@ RECHECK_SECONDS = 1.0
 
 
 class QuotaMeter:
-    """Keeps one request's payments ahead of its reply, and throttles it while its tenant is over quota."""
+    """Charges one request's reply tokens to its tenant's quota shortly before they are generated.
+
+    The request is paused while the tenant is over its quota.
+    """
 
     def __init__(self, quotas: Quotas, tenant: Tenant, generation: Generation, *, is_resumed: bool) -> None:
         self._quotas, self._tenant, self._generation = quotas, tenant, generation
@@ -40,7 +43,10 @@ class QuotaMeter:
             self._metering = asyncio.create_task(self._meter(quota, allowed_overdraft))
 
     def close(self) -> None:
-        """Stop metering, charge or refund the difference to what was used, and count the prompt tokens."""
+        """Stop metering, and correct the charges to the number of tokens that were actually generated.
+
+        Unless the stream was resumed, this also adds its prompt tokens and cached tokens to the metrics.
+        """
         if self._metering:
             self._metering.cancel()
         generation = self._generation
@@ -51,7 +57,11 @@ class QuotaMeter:
             metrics.cached_tokens.inc(generation.usage().cached_tokens)
 
     async def _meter(self, quota: int, allowed_overdraft: int) -> None:
-        """Pay ahead whenever the reply outgrows its payments, and throttle it during an overdraft."""
+        """Charge for more tokens whenever the reply outgrows what was charged, and pause it while over quota.
+
+        `quota` is the tenant's tokens per minute. The request is paused only while the tenant is more than
+        `allowed_overdraft` tokens over that quota.
+        """
         generation, quotas, tenant = self._generation, self._quotas, self._tenant
         while True:
             await generation.wait_for_tokens(self._paid_reply_tokens + 1)
@@ -67,7 +77,11 @@ class QuotaMeter:
                 generation.unthrottle()
 
     def _pay_for(self, reply_tokens: int) -> asyncio.Task[bool] | None:
-        """Charge or refund in the background, so that `reply_tokens` tokens and the journal are paid for."""
+        """Charge or refund the tenant so that this request's total comes to `reply_tokens` reply tokens.
+
+        The bytes that a resumable stream stores in Redis are brought up to date too. Returns the background
+        task that updates the quotas, or None if there is nothing to update.
+        """
         journal_bytes = self._journal_bytes()
         difference = QuotaCost(
             0, reply_tokens - self._paid_reply_tokens, journal_bytes - self._paid_journal_bytes
@@ -80,6 +94,6 @@ class QuotaMeter:
 
 
 def _top_up(choice: Choice) -> int:
-    """Return how many more of a choice's tokens to pay for."""
+    """Return how many of the choice's future tokens to charge next, up to TOP_UP_TOKENS."""
     left = 0 if choice.finish_reason else choice.sampling.max_tokens - len(choice.token_ids)
     return min(left, TOP_UP_TOKENS)

@@ -1,9 +1,11 @@
-"""Implements the queue in which choices wait for a running slot on a revision's decode workers.
+"""Implements the queue in which sequences wait until a revision's decode workers have room to run them.
 
-Each tenant has a queue of its own, and the slots are divided among tenants by their shares. Within a tenant,
-choices run in order of priority and then of arrival. A lower priority number is more urgent.
+Each entry is a choice, one of a request's `n` outputs. The workers have one running slot for each sequence
+that they can run at once. Each tenant has a queue of its own, and the slots are divided among tenants in
+proportion to their shares, which are weights from the key file. Within a tenant, choices run in order of
+priority and then of arrival. A lower priority number is more urgent.
 
-A waiting choice holds nothing on any worker. Preemption costs little too: the choice keeps its tokens, its
+A waiting choice holds nothing on any worker. Preemption costs little too: the choice keeps its tokens, its KV
 blocks stay cached, and it goes on later as it would after a worker failure.
 """
 
@@ -49,7 +51,10 @@ class Capacity(Protocol):
 
 @dataclass(eq=False)
 class QueueEntry:
-    """Represents one choice in the queue. It is reused, and keeps its rank, each time the choice rejoins."""
+    """Represents one choice (one of a request's `n` outputs) in the queue.
+
+    A choice that is preempted or paused rejoins with the same entry, and so keeps its place in the order.
+    """
 
     tenant: Tenant
     priority: int
@@ -74,12 +79,12 @@ class _TenantQueue:
     last_aged_at: float = 0
 
     def load(self, extra: int = 0) -> float:
-        """Return the tenant's running slots per unit of share, if it had `extra` more slots."""
+        """Return the tenant's number of running sequences, plus `extra`, divided by its fair-share weight."""
         return (len(self.running) + extra) / self.share
 
 
 class FairQueue:
-    """Gives one revision's running slots to waiting choices: fairly among tenants, then by priority."""
+    """Decides which waiting sequences run on a revision's workers: fairly among tenants, then by priority."""
 
     def __init__(
         self, capacity: Capacity, max_queued: int, clock: Callable[[], float] = time.monotonic
@@ -114,12 +119,18 @@ class FairQueue:
         return min(max(waited / 2, 1), MAX_RETRY_AFTER_SECONDS)
 
     def reserve(self, *entries: QueueEntry) -> None:
-        """Count entries toward their tenant's queue limit until they join or leave."""
+        """Count entries toward their tenant's queue limit while their prompts are being tokenized.
+
+        An entry's reservation ends when it is passed to `join` or `leave`.
+        """
         for entry in entries:
             self._queue_of(entry.tenant).reserved.add(entry)
 
     def join(self, entry: QueueEntry) -> None:
-        """Make an entry wait for a slot. Its `has_slot` is set when it gets one, which may be at once."""
+        """Add an entry to its tenant's waiting list.
+
+        `entry.has_slot` is set when the entry may run, which can be at once.
+        """
         queue = self._queue_of(entry.tenant)
         queue.reserved.discard(entry)
         entry.waiting_since = self._clock()
@@ -144,9 +155,10 @@ class FairQueue:
             self.schedule()
 
     def schedule(self) -> None:
-        """Hand out the free slots, and then preempt where fairness or priority calls for it.
+        """Start waiting entries while the workers have room, then preempt for fairness or priority.
 
-        The next slot goes to the tenant with the fewest slots for its share, and there to the most urgent.
+        The next slot goes to the tenant that runs the fewest sequences relative to its fair-share weight.
+        Within that tenant it goes to the most urgent entry, unless another has waited for AGING_SECONDS.
         """
         while queues := [queue for queue in self._queues.values() if queue.waiting]:
             queues.sort(key=lambda queue: (queue.load(), queue.last_started_at))
@@ -166,7 +178,11 @@ class FairQueue:
         return running < self._capacity.num_slots and not (running and self._capacity.kv_is_full)
 
     def _age_oldest(self, queue: _TenantQueue) -> QueueEntry | None:
-        """Mark the tenant's longest-waiting entry as aged and return it, if its wait is long enough."""
+        """Return the tenant's longest-waiting entry if it should run next despite its priority, or else None.
+
+        The entry must have waited for AGING_SECONDS, and a tenant gets one such entry per AGING_SECONDS. The
+        entry is marked `is_aged`, so that the tenant's more urgent entries cannot preempt it.
+        """
         now = self._clock()
         if now - queue.last_aged_at < AGING_SECONDS:
             return None
@@ -177,10 +193,11 @@ class FairQueue:
         return oldest
 
     def _preempt_for(self, queue: _TenantQueue) -> bool:
-        """Try to take a slot for the tenant's first waiting entry, and return whether that worked.
+        """Try to preempt a running entry for this tenant's first waiting one, and return whether it worked.
 
-        The victim belongs to the tenant that is furthest above its share, or is a less urgent choice of the
-        same tenant. Priorities never count across tenants, so none can get more slots by claiming urgency.
+        The victim belongs to the tenant that is furthest above its fair share, or is a less urgent entry of
+        the same tenant. Priorities are never compared across tenants, so a tenant cannot get more slots by
+        claiming urgency.
         """
         first = queue.waiting[0]
         richest = max(self._queues.values(), key=lambda other: other.load(-1))

@@ -1,7 +1,8 @@
 """Implements tenants' per-minute quotas as token buckets that all gateways share through Redis.
 
-A bucket holds a minute's worth of its unit and refills evenly. Its whole state is one number, its debt: the
-seconds until it is full again. While Redis is away, each gateway uses its local copy of the buckets.
+A bucket holds one minute's quota of requests, tokens or bytes, and refills evenly. Its whole state is one
+number, called its debt: the seconds until the bucket is full again. While Redis is unreachable, each gateway
+uses its local copy of the buckets.
 """
 
 import asyncio
@@ -52,7 +53,7 @@ class QuotaCost:
 
 @dataclass
 class _LocalBucket:
-    """Holds this gateway's copy of one bucket, as the monotonic time at which it will be full."""
+    """Holds this gateway's copy of one quota's token bucket, as the monotonic time when it will be full."""
 
     full_at: float = 0
 
@@ -66,7 +67,7 @@ class _LocalBucket:
 
 @dataclass(frozen=True)
 class _Charge:
-    """Describes a charge to one bucket, as the seconds that the bucket needs to refill by that amount."""
+    """Describes a charge to one quota's token bucket. `seconds` is the time to refill the charged amount."""
 
     unit: str
     limit: int
@@ -75,12 +76,16 @@ class _Charge:
 
     @property
     def wait(self) -> float:
-        """The seconds until the bucket has room for the charge. An oversized charge fits a full bucket."""
+        """The seconds until the token bucket has refilled enough for this charge.
+
+        The value is zero or negative if the charge fits now. A charge that is larger than the whole bucket
+        needs only a full bucket.
+        """
         return self.bucket.debt + min(self.seconds, MINUTE) - MINUTE
 
 
 class Quotas:
-    """Charges and refunds tenants' quotas of requests, tokens and resumable bytes per minute."""
+    """Charges and refunds tenants' per-minute quotas: requests, tokens, and bytes saved to resume streams."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -106,7 +111,10 @@ class Quotas:
             )
 
     def settle(self, tenant: Tenant, difference: QuotaCost) -> asyncio.Task[bool] | None:
-        """Charge or refund `difference` in the background, even into overdraft. Return the task, if any."""
+        """Charge or refund `difference` in the background, even if that puts the tenant over its quota.
+
+        Returns the background task, or None if no quota of the tenant is affected.
+        """
         if not (charges := self._charges(tenant, difference)):
             return None
         task = asyncio.create_task(self._charge(tenant, charges, must_fit=False))

@@ -1,7 +1,8 @@
 """Limits the memory and threads that one tenant's open requests use in the gateway.
 
-A request is open from its first byte to its last. Unlike the queue, which counts only choices, these limits
-also cover requests that are being uploaded or tokenized, or whose replies are left unread.
+A request is open from the first byte of its body to the last byte of its reply. Unlike the queue, which
+counts only sequences, these limits also cover requests that are being uploaded or tokenized, or whose replies
+are left unread.
 """
 
 import asyncio
@@ -35,7 +36,10 @@ T = TypeVar("T")
 
 @dataclass
 class _TenantResources:
-    """Tracks what one tenant's requests hold, for as long as one is open or a thread still works for one."""
+    """Tracks the open requests, bytes and threads that one tenant is using in this gateway.
+
+    The object lives as long as the tenant has an open request, or a thread is still working for the tenant.
+    """
 
     num_open_requests: int = 0
     size: int = 0
@@ -47,12 +51,16 @@ class _TenantResources:
     tasks: set[asyncio.Task[object]] = field(default_factory=set)
 
     def on_task_done(self, task: asyncio.Task[object]) -> None:
-        """Forget a task. As its callback, this keeps the tenant's limits alive while its thread runs."""
+        """Remove a finished task from `tasks`.
+
+        As the task's done callback, this bound method keeps the object alive. So the tenant's thread limits
+        are not reset while a cancelled request's thread is still running.
+        """
         self.tasks.remove(task)
 
 
 class TenantPermit:
-    """Gives one open request access to its tenant's threads, and counts the bytes that the request holds."""
+    """Runs one request's blocking work within its tenant's thread limits, and counts the request's bytes."""
 
     def __init__(self, tenant: Tenant, resources: _TenantResources) -> None:
         self.tenant = tenant
@@ -67,8 +75,9 @@ class TenantPermit:
         return self.size > LARGE_BYTES
 
     def grow(self, size: int) -> None:
-        """Count `size` more bytes that the request holds. Raises OverloadedError if its tenant holds too
-        many.
+        """Add `size` bytes to the memory that is counted for this request and for its tenant.
+
+        Raises OverloadedError if the request is large and the tenant's total is over MAX_HELD_BYTES.
         """
         self.size += size
         self._resources.size += size
@@ -76,10 +85,11 @@ class TenantPermit:
             raise too_many_open("large bodies")
 
     async def run(self, work: Callable[[], T], *, is_large: bool = False) -> T:
-        """Run `work` in one of the tenant's threads. `is_large` marks heavy work that a small body asks for.
+        """Run `work` in a thread, waiting first if the tenant is at its thread limit, and return the result.
 
-        Cancelling this call returns at once, and stops the work at its next `raise_if_cancelled`. Until the
-        work has stopped, its thread still counts against the tenant.
+        Large requests share a lower limit. Pass `is_large` to apply that limit to heavy work for a request
+        whose body is small. Cancelling this call returns at once, and stops the work when it next calls
+        `raise_if_cancelled`. Until the work has stopped, its thread still counts against the tenant.
         """
         resources = self._resources
         return await self._run(
@@ -112,7 +122,7 @@ class TenantPermit:
 
 
 class TenantLimiter:
-    """Counts each tenant's open requests, and gives them the permits through which they use threads."""
+    """Counts each tenant's open requests, and limits the memory and threads that they use in the gateway."""
 
     def __init__(self) -> None:
         self._resources: WeakValueDictionary[str, _TenantResources] = WeakValueDictionary()
@@ -123,7 +133,11 @@ class TenantLimiter:
 
     @contextlib.contextmanager
     def permit(self, tenant: Tenant) -> Iterator[TenantPermit]:
-        """Count one open request of the tenant, and the bytes that it holds, while the block runs."""
+        """Count one open request of the tenant while the block runs.
+
+        Yields the object through which the request runs work in threads and counts its bytes. Those bytes are
+        taken off the tenant's total when the block ends.
+        """
         if (resources := self._resources.get(tenant.name)) is None:
             resources = self._resources[tenant.name] = _TenantResources()
         permit = TenantPermit(tenant, resources)

@@ -1,4 +1,4 @@
-"""Authenticates API keys, and maps each to its tenant and that tenant's share and quotas."""
+"""Authenticates API keys, and maps each key to its tenant, with the tenant's quotas and scheduling weight."""
 
 import logging
 import time
@@ -27,7 +27,7 @@ BAD_KEY_MESSAGE = "The API key is missing or wrong. Send one of the server's as 
 
 @dataclass(frozen=True)
 class Tenant:
-    """Identifies a tenant, with the share and quotas (`terms`) that the key file gives it."""
+    """Holds a tenant's name, and in `terms` its quotas and fair-share weight from the API key file."""
 
     name: str
     terms: TenantLimits
@@ -49,7 +49,10 @@ class Caller:
 
 
 class Keyring:
-    """Maps API keys to callers. It checks the key file on a request or a scrape, at most once a second."""
+    """Maps API keys to tenants, and reloads the key file when the file changes.
+
+    The file is checked when a request or a metrics scrape comes, at most once a second.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.is_open = not settings.api_key and not settings.api_keys_file  # Whether no key is needed.
@@ -105,7 +108,7 @@ class Keyring:
             logger.info("Read %s again.", self._path)
 
     def _adopt(self, file: KeyFile) -> None:
-        """Make the file's keys, and the admin keys from the settings, the ones that are accepted."""
+        """Replace the accepted API keys with those in `file`, plus the admin keys from the settings."""
         usual = TenantLimits.model_validate({} if self._path else {"resumable_bytes_per_minute": None})
 
         def tenant(name: str) -> Tenant:

@@ -1,6 +1,7 @@
-"""Loads a revision from a worker's bundle: the model's tokenizer, chat template and configuration files.
+"""Downloads and loads a worker's bundle: its model's tokenizer, chat template and configuration files.
 
-Bundles are fetched only from members whose records are signed with the mesh token.
+Bundles are fetched only from workers whose registrations in Redis are signed with the mesh token, the secret
+that all services share.
 """
 
 import asyncio
@@ -25,7 +26,10 @@ FETCH_SECONDS = 300
 
 
 async def fetch_bundle(node: Node, worker: Member) -> Bundle:
-    """Download a worker's bundle. Raises SetupError if it is too large or not what the worker announced."""
+    """Download the tokenizer, chat template and configuration files of a worker's model, by file name.
+
+    Raises SetupError if they are too large, or do not match the digest that the worker announced.
+    """
     pieces: dict[str, list[bytes]] = defaultdict(list)
     size = 0
     call = BundlesStub(node.channels.get(worker.address)).FetchBundle(
@@ -47,9 +51,10 @@ async def fetch_bundle(node: Node, worker: Member) -> Bundle:
 def open_bundle(
     bundle: Bundle, worker: Member, settings: Settings, node: Node, metrics: GatewayMetrics
 ) -> Revision:
-    """Return a Revision made from a bundle. This is slow, so call it in a thread.
+    """Build a Revision from the tokenizer and configuration files (`bundle`) downloaded from `worker`.
 
-    Where the bundle has no chat template or parser, those of `settings` apply.
+    This is slow, so call it in a thread. Where the files specify no chat template or parser, those of
+    `settings` apply.
     """
     with tempfile.TemporaryDirectory(prefix="daybreak-") as folder:
         limit = settings.max_model_len

@@ -33,7 +33,7 @@ class _Reservoir:
 
 @dataclass
 class _StageResults:
-    """Holds the results of the conversations that were assigned to one revision at one canary share."""
+    """Holds one revision's failures and latencies in one stage of a rollout (one canary percentage)."""
 
     num_conversations: int = 0
     failed_keys: set[bytes] = field(default_factory=set)
@@ -42,7 +42,7 @@ class _StageResults:
 
 
 class CanaryStats:
-    """Counts conversations, failures and latencies for each revision and canary share of one rollout.
+    """Counts conversations, failures and latencies in a rollout, for each revision and canary percentage.
 
     The unit is the conversation and not the request, because conversations are what is assigned at random.
     """
@@ -54,14 +54,17 @@ class CanaryStats:
     def record_conversation(
         self, session: StickySession, ttft_seconds: float | None, tpot_seconds: float | None
     ) -> None:
-        """Count a conversation whose first request has ended, with its latencies in seconds, where known."""
+        """Count a conversation whose first request has ended, and sample that request's latencies.
+
+        `session` gives the revision and canary percentage to count it under. An unknown latency is None.
+        """
         results = self._results[session]
         results.num_conversations += 1
         results.ttft_seconds.add(ttft_seconds)
         results.tpot_seconds.add(tpot_seconds)
 
     def record_failure(self, session: StickySession, conversation: bytes) -> None:
-        """Record that a request of the conversation with this key has failed."""
+        """Count the conversation whose key is `conversation` as failed, once however many requests fail."""
         self._results[session].failed_keys.add(conversation)
 
     def report(self) -> GetStatsResponse:

@@ -1,4 +1,4 @@
-"""Tracks the models and revisions that a gateway serves: its own model, and all with workers in its reach."""
+"""Tracks the models and revisions that a gateway serves: its default model, and any with workers."""
 
 import asyncio
 import contextlib
@@ -37,7 +37,7 @@ RETRY_SECONDS = 30.0
 
 @dataclass
 class _Entry:
-    """Tracks one revision from when its first worker is seen until a while after its last has gone."""
+    """Holds one model revision's workers and loading state, until a while after its last worker has gone."""
 
     revision: Revision | None = None
     workers: list[Member] = field(default_factory=list)
@@ -72,7 +72,7 @@ class Catalog:
         self.has_been_ready = False
 
     async def run(self) -> None:
-        """Follow the member list until cancelled."""
+        """Keep the served models and revisions up to date as workers join and leave. Runs until cancelled."""
         try:
             async with self._tasks:
                 while True:
@@ -88,7 +88,7 @@ class Catalog:
         return [entry.revision for entry in self._entries.values() if entry.revision]
 
     def find(self, model: str, name: str) -> Revision | None:
-        """Return the revision if it is loaded, without waiting."""
+        """Return revision `name` of the model if it is loaded, and otherwise None. This never waits."""
         entry = self._entries.get((model, name))
         return entry.revision if entry else None
 
@@ -97,7 +97,10 @@ class Catalog:
         return sorted(name for (of, name), entry in self._entries.items() if of == model and entry.workers)
 
     def models(self) -> list[Revision]:
-        """Return the stable revision of each model that has workers. The gateway's own is first."""
+        """Return the stable (default) revision of each served model, the gateway's default model first.
+
+        The default model is always listed. Other models are listed while they have workers.
+        """
         own = self._own.model.name
         others = {model for (model, _), entry in self._entries.items() if entry.workers} - {own}
         found = (self.find(model, self.traffic_split(model).stable) for model in sorted(others))
@@ -109,8 +112,8 @@ class Catalog:
     def model_named(self, name: str | None) -> str:
         """Return the name of the model that a request asks for. Raises NotFoundError if it is not served.
 
-        No name means the gateway's own model, so that adding a model breaks no client. A model whose workers
-        are starting or have just vanished is accepted, and its requests wait for them.
+        No name means the gateway's default model, so that adding a model breaks no client. A model whose
+        workers are starting or have just vanished is accepted, and its requests wait for the workers.
         """
         name = name or self._own.model.name
         if any(model == name for model, _ in self._entries):
@@ -122,7 +125,11 @@ class Catalog:
         )
 
     def traffic_split(self, model: str) -> TrafficSplit:
-        """Return the model's traffic split, or this gateway's default while the mesh has none."""
+        """Return how the model's traffic is divided between its stable revision and any canary.
+
+        If no service has announced that yet, all traffic goes to a revision that this gateway picks from its
+        settings, the Helm chart's list, or the workers present.
+        """
         if split := self._node.members.splits.by_model.get(model):
             return split
         if model == self._own.model.name and self._settings.revision_name:
@@ -135,7 +142,10 @@ class Catalog:
         return TrafficSplit(model, names[0] if names and DEFAULT_REVISION not in names else DEFAULT_REVISION)
 
     async def stable(self, model: str | None) -> Revision:
-        """Return the stable revision of a model, or of the gateway's own model if `model` is None."""
+        """Return the revision that gets a model's traffic by default, waiting until it is loaded.
+
+        If `model` is None, the gateway's default model is used.
+        """
         model = self.model_named(model)
         return await self.open(model, self.traffic_split(model).stable)
 
@@ -153,7 +163,7 @@ class Catalog:
         return await self.open(model, name)
 
     async def open(self, model: str, name: str) -> Revision:
-        """Return a revision, waiting while its workers start and its bundle is fetched.
+        """Return revision `name` of the model, waiting while its workers start and its tokenizer is loaded.
 
         Raises UnavailableError if that takes too long, or if the revision's files cannot be used.
         """
@@ -173,13 +183,16 @@ class Catalog:
         raise error
 
     async def wait_until_loaded(self, split: TrafficSplit) -> None:
-        """Wait a limited time while the split's revisions are being loaded, as in a newly started gateway."""
+        """Wait up to LOADING_SECONDS for the revisions that `split` names, if they are still being loaded.
+
+        This matters in a gateway that has just started during a rollout.
+        """
         entries = (self._entries.get((split.model, name)) for name in (split.stable, split.other))
         if openings := [entry.opening for entry in entries if entry and entry.opening and not entry.revision]:
             await asyncio.wait(openings, timeout=LOADING_SECONDS)
 
     def missing_roles(self) -> list[str]:
-        """Return the roles that the gateway's own model lacks, or [] if any model can be served.
+        """Return [] if any model can be served, and otherwise the worker roles that the default model lacks.
 
         An empty list means that the gateway is ready. One working model is enough, since that model's clients
         still need the gateway.
@@ -221,7 +234,11 @@ class Catalog:
         ]
 
     def _refresh(self) -> bool:
-        """Update the entries from the member list, and return whether pending work needs a timed refresh."""
+        """Load and drop revisions to match the workers that are alive now.
+
+        Returns True if something is still loading, retrying or expiring, so that this must run again soon
+        even if no worker changes.
+        """
         members, now = self._node.members, time.monotonic()
         workers: dict[tuple[str, str], list[Member]] = defaultdict(list)
         for member in members.all():
@@ -247,11 +264,19 @@ class Catalog:
         return is_pending
 
     def _is_permanent(self, model: str, name: str) -> bool:
-        """Return whether the revision's entry is kept even while it has no workers."""
+        """Return whether the revision is kept even without workers.
+
+        That holds for the revision that the gateway started with, and for its default model's stable
+        revision.
+        """
         return model == self._own.model.name and name in (self._own.name, self.traffic_split(model).stable)
 
     def _load_if_changed(self, entry: _Entry) -> None:
-        """Start loading a revision that is new, has failed, or whose decode workers all have other files."""
+        """Start loading the revision's tokenizer and configuration from a decode worker, if that is needed.
+
+        It is needed if the revision is new, if a failed load is due for a retry or has other files to try, or
+        if no ready decode worker has the loaded files any more.
+        """
         if entry.load_error and time.monotonic() >= entry.retry_at:
             entry.bundles = set()
         candidates = [m for m in entry.workers if m.role == "decode" and m.state == "ready" and m.bundle]
@@ -260,9 +285,10 @@ class Catalog:
             entry.opening = self._start(self._open(entry, untried))
 
     def _propose_splits(self) -> bool:
-        """Give each new model a stable revision, and return whether any still waits for the API server.
+        """Announce a stable revision for each model that has none yet, once that revision has a ready worker.
 
-        The first revision to serve a model stays its stable one, whatever joins later.
+        The first revision to serve a model stays its stable one, whatever joins later. Returns True if some
+        model is still waiting for the Kubernetes API server to list the Helm chart's revisions.
         """
         members = self._node.members
         new = {model for model, _ in self._entries} - members.splits.by_model.keys()
@@ -282,7 +308,10 @@ class Catalog:
         return bool(waiting)
 
     def _run_routers(self) -> bool:
-        """Start and stop the revisions' routers, and return whether a dropped revision still has requests."""
+        """Start a router task for each loaded revision, and stop those of dropped revisions that are idle.
+
+        Returns True if a dropped revision still has open requests, so that its router must be stopped later.
+        """
         current = self.revisions()
         for revision in current:
             if revision not in self._routing:
@@ -297,7 +326,10 @@ class Catalog:
         return len(self._routing) > len(current)
 
     async def _open(self, entry: _Entry, candidates: list[Member]) -> None:
-        """Load the entry's revision from the first of the candidates whose files can be used."""
+        """Set `entry.revision` from the first worker in `candidates` whose tokenizer and configuration load.
+
+        If the downloaded files are all unusable, this records the error in the entry, with a time to retry.
+        """
         errors: dict[str, str] = {}
         for worker in (each for each in candidates if each.bundle not in errors):
             try:
@@ -321,7 +353,7 @@ class Catalog:
         self._refresh()
 
     async def _load(self, worker: Member) -> Revision:
-        """Fetch a worker's bundle, and return the Revision for it."""
+        """Download the tokenizer and configuration of a worker's model, and return a Revision for them."""
         own, settings = self._own, self._settings
         bundle = await fetch_bundle(self._node, worker)
         if worker.serves(own.model.name, own.name) and (

@@ -15,9 +15,10 @@ _REVISIONS = TypeAdapter(dict[str, list[str]])
 
 
 class ChartRevisions:
-    """Reads the revisions that the Helm chart runs, and finds the stable ones that it has removed.
+    """Reads which model revisions the Helm chart deploys, to detect that a stable revision was removed.
 
-    The mounted ConfigMap can lag behind the API server, so a revision missing there is not always removed.
+    The mounted ConfigMap can lag behind the Kubernetes API server, so a revision that is missing from the
+    mounted copy may be newly added, and not removed.
     """
 
     def __init__(self, config_map: ConfigMap) -> None:
@@ -28,15 +29,15 @@ class ChartRevisions:
         self._last_listed: set[tuple[str, str]] = set()
 
     def mounted(self) -> dict[str, list[str]]:
-        """Return the revisions of each model, as the pod's volume lists them."""
+        """Return the revision names of each model, from the ConfigMap as mounted in the pod."""
         return _parse(self.config_map.read(KEY))
 
     async def fetch(self) -> dict[str, list[str]]:
-        """Return the revisions of each model, as the API server lists them. Empty if it does not answer."""
+        """Return the revision names of each model from the Kubernetes API server, or {} if it gives none."""
         return _parse(await self.config_map.fetch(KEY))
 
     def newly_removed(self) -> set[tuple[str, str]]:
-        """Return each (model, revision) that has left the mounted list since the last call.
+        """Return each (model, revision) that has left the mounted ConfigMap since the last call.
 
         The call also records when each revision was last listed, which `replacements` depends on.
         """
@@ -46,9 +47,10 @@ class ChartRevisions:
         return before - self._last_listed
 
     async def replacements(self, splits: set[TrafficSplit]) -> dict[TrafficSplit, list[str]]:
-        """Map each traffic split whose stable revision has left the chart to its model's listed revisions.
+        """Find the traffic splits whose stable revision the Helm chart has stopped deploying.
 
-        A model that the chart does not list at all has nothing to move to, and is left out.
+        The result maps each of them to the revisions that the chart does deploy for the same model. A model
+        that the chart does not list at all has nothing to move to, and is left out.
         """
         if not (listed := await self.fetch()):
             listed, splits = self.mounted(), set(filter(self._has_reached_volume, splits))
@@ -57,7 +59,10 @@ class ChartRevisions:
         }
 
     def _has_reached_volume(self, split: TrafficSplit) -> bool:
-        """Return whether the upgrade that added the stable revision must have reached the volume by now."""
+        """Return whether the mounted ConfigMap is recent enough to tell if `split.stable` is still deployed.
+
+        The mounted copy lags, so it may not list yet a revision that has only just become stable.
+        """
         was_listed = (
             self._listed_at.get((split.model, split.stable), 0) > split.changed_at - MOUNT_DELAY_SECONDS
         )

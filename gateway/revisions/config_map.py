@@ -1,7 +1,7 @@
 """Reads and writes a Kubernetes ConfigMap from inside a pod.
 
-The kubelet fills a volume with it before the container starts, so a gateway can start while the API server
-is out of its reach. Writes go to the API server.
+Reads can use the copy that the kubelet mounts before the container starts, so a gateway can start while the
+Kubernetes API server is unreachable. Writes go to the API server.
 """
 
 import os
@@ -21,10 +21,10 @@ class ConfigMapError(Exception):
 
 
 class ConfigMap:
-    """Accesses the ConfigMap that is mounted at `folder`, which holds its own name under the key `name`.
+    """Reads and writes the Kubernetes ConfigMap that is mounted at `folder`.
 
-    If the pod may call the API server, the volume also holds a ServiceAccount's `token`, `ca.crt` and
-    `namespace`.
+    The ConfigMap must hold its own name under the key `name`. If the pod may call the API server, the volume
+    also holds a ServiceAccount's `token`, `ca.crt` and `namespace`.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -32,14 +32,14 @@ class ConfigMap:
         self.has_token = (folder / "token").exists()
 
     def read(self, key: str) -> str:
-        """Return the mounted value, or "" if there is none. The kubelet shows a write about a minute late."""
+        """Return the key's value from the mounted copy, or "" if absent. That copy lags by about a minute."""
         try:
             return decode_text((self._folder / key).read_bytes(), "replace")
         except OSError:
             return ""
 
     async def fetch(self, key: str) -> str:
-        """Return the API server's value, or "" if it does not give one."""
+        """Return the key's current value from the Kubernetes API server, or "" if absent or unreachable."""
         try:
             return str((await self._request("GET")).json()["data"][key])
         except (ConfigMapError, ValueError, KeyError):

@@ -47,7 +47,10 @@ class Conversation:
 
     @classmethod
     def of(cls, tenant: str, session: str, request: GenerationRequest) -> Self | None:
-        """Return the request's conversation, or None for a plain prompt with no session id."""
+        """Identify the conversation that a request belongs to, by its `session` id or else by its messages.
+
+        Returns None for a request that has neither, such as a plain completion.
+        """
         messages = chat.messages if isinstance(chat := request.prompts[0], Chat) else ()
         first_turn = list(takewhile(lambda message: message.role != "assistant", messages))
         has_history = len(first_turn) < len(messages)
@@ -68,7 +71,7 @@ class Conversation:
         return self.key == self.first_turn_key
 
     def after_reply(self, reply: str) -> Self:
-        """Return the conversation that later turns will belong to, given the reply to this first turn."""
+        """Return the identity that this chat's later turns will have, given the reply to its first turn."""
         return type(self)(
             _digest((self.first_turn_key.hex(), reply.strip()[-ENDING_LENGTH:])), True, self.first_turn_key
         )
@@ -94,7 +97,8 @@ class StickySession:
 class StickySessions:
     """Stores one rollout's map from conversations to revisions in Redis, for all gateways.
 
-    This gateway's local copies are used while Redis is away, and refill a Redis that has lost them.
+    The gateway also keeps a local copy of the entries that it has used. It relies on that copy while Redis is
+    unreachable, and writes the copy back if Redis has lost its data.
     """
 
     def __init__(self, node: Node, rollout: str) -> None:
@@ -105,9 +109,10 @@ class StickySessions:
         self._redis_lacks_copies = False
 
     async def claim(self, conversation: Conversation, proposal: StickySession) -> tuple[StickySession, bool]:
-        """Return the conversation's sticky session, and whether the conversation is new.
+        """Look up the revision that a conversation is assigned to, and store an assignment if it has none.
 
-        A conversation that has no session yet gets that of its first turn, or else `proposal`.
+        A conversation without one inherits the assignment of its first turn, or else gets `proposal`. Returns
+        the assignment, and whether the conversation had none before.
         """
         key, is_first_turn = conversation.key, conversation.is_first_turn
         if (known := self._copies.get(key)) and not is_first_turn:
@@ -128,9 +133,9 @@ class StickySessions:
         return session, bool(is_new)
 
     async def renew(self) -> None:
-        """Extend the sessions' lifetime in Redis, and write the local copies again if Redis lacks them.
+        """Extend the lifetime of the assignments in Redis, and write the local ones back if Redis lost them.
 
-        A field named after this gateway's id tells whether Redis still has what the gateway wrote.
+        The gateway detects a loss by a marker field, named after its own id, that it keeps in the same hash.
         """
         async with self._node.redis.pipeline() as pipeline:
             pipeline.hsetnx(self._key, self._node.id, "")

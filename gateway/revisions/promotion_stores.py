@@ -1,4 +1,7 @@
-"""Implements the places where a gateway saves promotions. Each holds one text, with a JSON record a line."""
+"""Implements the places where a gateway saves each model's stable revision: a file, Redis and a ConfigMap.
+
+Each store holds one JSON Lines text, whose records are called promotions.
+"""
 
 import hashlib
 from typing import Protocol, cast
@@ -15,21 +18,21 @@ KEY = "promotions.jsonl"
 
 
 class StoreError(Exception):
-    """Reports that a store could not be read or written. The message says where, why, and what to do."""
+    """Reports that the saved stable revisions could not be read or written, with the cause and a remedy."""
 
 
 class Store(Protocol):
-    """Holds one copy of the saved promotions. Both methods may raise StoreError."""
+    """Stores one copy of the record of each model's stable revision. Both methods may raise StoreError."""
 
     async def read(self) -> str:
-        """Return the text, or "" if there is none."""
+        """Return the saved records as JSON Lines, or "" if nothing is saved."""
 
     async def write(self, text: str) -> None:
-        """Replace the text."""
+        """Replace all saved records with `text`, which is JSON Lines."""
 
 
 class FileStore:
-    """Keeps promotions in a private file, for a Redis that comes back empty."""
+    """Saves each model's stable revision in a private local file, which survives a loss of Redis's data."""
 
     def __init__(self, settings: Settings) -> None:
         # A private Redis gets a new URL at each start, so its mesh has a name instead.
@@ -52,7 +55,10 @@ class FileStore:
 
 
 class RedisStore:
-    """Keeps promotions in Redis, signed with the mesh token, for gateways that come back with a new disk."""
+    """Saves each model's stable revision in Redis, for gateways that restart with an empty disk.
+
+    The value is signed with the mesh token, the secret that all services share.
+    """
 
     def __init__(self, node: Node) -> None:
         self._redis, self._members, self._key = node.redis, node.members, f"{node.key_prefix}{KEY}"
@@ -72,7 +78,10 @@ class RedisStore:
 
 
 class ConfigMapStore:
-    """Keeps promotions in the Helm chart's ConfigMap, since Redis and the gateways' disks can go at once."""
+    """Saves each model's stable revision in the Helm chart's ConfigMap.
+
+    This copy survives when Redis and the gateways' disks are lost together.
+    """
 
     def __init__(self, config_map: ConfigMap) -> None:
         self._config_map = config_map

@@ -1,8 +1,9 @@
-"""Remembers which revision a rollout made stable, so that the promotion outlasts a restart of the mesh.
+"""Remembers which revision a rollout made stable (a promotion), so that it survives a full restart.
 
-While any member lives, the members' own records carry the stable revision. For a restart of them all, each
-gateway merges what it knows into every store in `promotion_stores`, and a model's latest record wins. So a
-promotion is cancelled by a later record, and never by a deletion, which a stale copy would undo.
+While any service is alive, its registration in Redis carries the stable revision. In case all services
+restart, each gateway also merges what it knows into every store in `promotion_stores`, where a model's latest
+record wins. So a promotion is cancelled by a later record, and never by a deletion, which a stale copy would
+undo.
 """
 
 import asyncio
@@ -48,9 +49,10 @@ class Promotion(BaseModel):
     saved_at: float = 0
 
     def supersedes(self, other: Self) -> bool:
-        """Return whether this record replaces `other`, which is about the same model.
+        """Return whether this record should replace `other`, another saved record of the same model.
 
-        A rollout's record beats that of the mesh's initial revision. Otherwise the later record wins.
+        A record that a rollout made beats one of the revision that was first deployed. Otherwise the later
+        record wins.
         """
         if self.is_forgotten != other.is_forgotten and self.gateway_revision == other.gateway_revision:
             # A host that was down took this --revision-name for a new one, and cancelled its own old record.
@@ -79,11 +81,14 @@ class Promotions:
         self._next_move_at: dict[str, float] = {}
 
     def is_save_failing(self) -> bool:
-        """Return whether the last attempt to update some copy failed."""
+        """Return whether the last save of the stable revisions failed in the file, Redis or the ConfigMap."""
         return bool(self._errors)
 
     async def restore(self) -> None:
-        """Load the promotions of earlier runs. Call it before the gateway takes requests."""
+        """Load the stable revisions that earlier runs saved, and reinstate those that can take effect now.
+
+        Call this before the gateway takes requests.
+        """
         lines: list[str] = []
         for store in self._stores:
             with contextlib.suppress(StoreError):
@@ -112,7 +117,11 @@ class Promotions:
             )
 
     async def run(self) -> None:
-        """Apply pending promotions and save new ones, until cancelled."""
+        """Save each model's stable revision whenever it changes. Runs until cancelled.
+
+        This also reinstates a stable revision of an earlier run once its workers join, and moves traffic off
+        revisions that the Helm chart has removed.
+        """
         async with asyncio.TaskGroup() as tasks:
             # A task for each job, so that a store which is away does not hold up the others.
             jobs: list[Callable[[], Awaitable[None]]] = [partial(self._update, each) for each in self._stores]
@@ -132,11 +141,12 @@ class Promotions:
                 await self._members.changed()
 
     def _apply_pending(self) -> None:
-        """Make the remembered revisions stable again.
+        """Reinstate the stable revisions that an earlier run saved, unless a newer rollout has replaced them.
 
-        A gateway with --role does so at once, since workers start in any order and the old weights must not
-        answer meanwhile. `daybreak serve MODEL` was told which weights to serve, and serves them until the
-        promoted ones join it. Other weights under the promoted name still need a rollout.
+        A gateway started with --role does so at once, since workers start in any order and the old weights
+        must not answer meanwhile. `daybreak serve MODEL` was told which weights to serve, so it serves them
+        until workers with the saved revision's weights join. Workers that have the saved revision's name but
+        other weights still need a rollout.
         """
         for model, promotion in list(self._pending.items()):
             saved, live = promotion.split, self._members.splits.by_model.get(model)
@@ -154,9 +164,10 @@ class Promotions:
                 logger.info("Revision %s of %s is stable, as the last run left it.", saved.stable, model)
 
     async def _replace_unlisted(self, chart: ChartRevisions) -> None:
-        """Move traffic off each stable revision that the chart no longer runs, as after `helm rollback`.
+        """Move traffic off each stable revision that the Helm chart has removed, as after `helm rollback`.
 
-        A revision stays while it has a ready decode worker, since another release may share the mesh.
+        A revision stays stable while it has a ready decode worker, since that worker may belong to another
+        Helm release that uses the same Redis.
         """
         self._drop_predecessors(chart.newly_removed())
         if not (self._has_joined() and (unserved := self._unserved())):
@@ -180,31 +191,38 @@ class Promotions:
             )
 
     def _drop_predecessors(self, removed: set[tuple[str, str]]) -> None:
-        """Stop using removed revisions as rollback targets, since a name may return with other weights."""
+        """Take the `removed` (model, revision) pairs off the lists of earlier revisions to roll back to.
+
+        A removed revision's name may later be deployed again with other weights.
+        """
         for model, name in removed:
             if (known := self._saved.get(model)) and name in known.predecessors:
                 others = [each for each in known.predecessors if each != name]
                 self._save(known.model_copy(update={"predecessors": others}))
 
     def _has_joined(self) -> bool:
-        """Return whether this gateway has read the member list."""
+        """Return whether this gateway has read the list of live services from Redis, and is on it."""
         return self._members.find(self._node.id) is not None
 
     def _served(self) -> set[tuple[str, str]]:
-        """Return the models and revisions that have a ready decode worker in any zone."""
+        """Return the (model, revision) pairs that have a ready decode worker in any zone."""
         return {
             (m.model, m.revision) for m in self._members.all() if (m.role, m.state) == ("decode", "ready")
         }
 
     def _unserved(self) -> set[TrafficSplit]:
-        """Return the splits whose stable revision has no ready decode worker."""
+        """Return the traffic split of each model whose stable revision has no ready decode worker."""
         served = self._served()
         return {
             each for each in self._members.splits.by_model.values() if (each.model, each.stable) not in served
         }
 
     def _record_changes(self) -> None:
-        """Update `_saved` from the mesh's splits."""
+        """Record each model's current stable revision in memory, to be written to the stores later.
+
+        Models with a canary in progress are skipped. So are those that never had a rollout, except under the
+        Helm chart.
+        """
         for model, split in self._members.splits.by_model.items():
             known = self._saved.get(model)
             # The chart's first choice is saved too, or an entry put before it would serve after a restart.
@@ -229,18 +247,25 @@ class Promotions:
             )
 
     def _save(self, promotion: Promotion) -> None:
-        """Store a changed promotion in `_saved`, with a later `saved_at` to supersede the old one."""
+        """Keep a changed stable-revision record in memory, dated after the record that it replaces."""
         if promotion != self._saved.get(model := promotion.split.model):
             saved_at = max(promotion.split.changed_at, promotion.saved_at + 0.001)
             self._saved[model] = promotion.model_copy(update={"saved_at": saved_at})
 
     def _fingerprint(self, split: TrafficSplit) -> str | None:
-        """Return the fingerprint of the stable revision's decode workers, or None if none is ready."""
+        """Return the digest of the weights and settings of the stable revision's decode workers.
+
+        The result is None if no such worker is ready.
+        """
         workers = (each for each in self._members.ready("decode") if each.serves(split.model, split.stable))
         return next((worker.fingerprint for worker in workers), None)
 
     async def _update(self, store: Store) -> None:
-        """Merge `_saved` into a store, keeping its later records and the lines that cannot be read."""
+        """Merge this gateway's records of the stable revisions into one store.
+
+        The store keeps any newer records, and any lines that cannot be parsed. A failure is logged, not
+        raised.
+        """
         if not self._saved:
             return
         try:
@@ -259,7 +284,10 @@ class Promotions:
             self._errors.pop(store, None)
 
     async def _repeat(self, job: Callable[[], Awaitable[None]], wakeup: asyncio.Event) -> None:
-        """Run `job` now, at each change, and at intervals once anything is saved."""
+        """Run `job` now and whenever `wakeup` is set, until cancelled.
+
+        Once there is any record to save, the job also runs every REWRITE_SECONDS.
+        """
         while not is_cancelling():
             wakeup.clear()
             await job()
@@ -274,7 +302,10 @@ def _lines(text: str) -> list[str]:
 
 
 def _latest(lines: Iterable[str]) -> tuple[dict[str, tuple[Promotion, str]], list[str]]:
-    """Return each model's latest record with its line, and the lines that this release cannot read."""
+    """Parse saved stable-revision records, one in each line, and pick the latest record of each model.
+
+    Returns a dict from model name to (record, its line), and the list of lines that could not be parsed.
+    """
     latest: dict[str, tuple[Promotion, str]] = {}
     unreadable = []
     for line in lines:

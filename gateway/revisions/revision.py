@@ -22,7 +22,10 @@ from gateway.routing.router import Router
 
 
 def load_generation_defaults(model: Model, tokenizer: Tokenizer) -> GenerationDefaults:
-    """Read the model's sampling defaults. Raises SetupError for a value that a request could not give."""
+    """Read the model's default sampling parameters from its generation_config.json.
+
+    Raises SetupError if one is outside the range that requests are allowed.
+    """
     defaults = read_generation_defaults(model, tokenizer)
     try:
         for key, value in defaults.sampling.items():
@@ -67,7 +70,7 @@ class Revision:
 
     @property
     def max_model_len(self) -> int:
-        """The context length that fits every worker, so that a reply's length never depends on its worker."""
+        """The smallest context length among the model and its workers, so a request fits any worker."""
         return min([self.model.max_model_len, *self.router.context_limits()])
 
     @property
@@ -77,7 +80,10 @@ class Revision:
 
     @contextlib.contextmanager
     def serving(self) -> Iterator[None]:
-        """Count an open request during the block. The catalog keeps the router running while any is open."""
+        """Count one open request on this revision while the block runs.
+
+        A revision that has been dropped keeps tracking its workers until it has no open request left.
+        """
         self.open_requests += 1
         try:
             yield

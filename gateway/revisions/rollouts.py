@@ -1,7 +1,8 @@
 """Implements the gateway's side of `daybreak rollout`, which shifts a model's traffic to a new revision.
 
-The command compares the revisions and decides, and any gateway changes the traffic split for it. The canary
-phase is a lease: if the command stops renewing it, whichever gateway notices first withdraws the canary.
+The command compares the new revision (the canary) with the stable one and makes the decisions. It can ask any
+gateway to change the traffic split. During the canary phase the command keeps renewing a lease, which is a
+Redis key with an expiry. If the lease expires, whichever gateway notices first withdraws the canary.
 """
 
 import asyncio
@@ -39,9 +40,9 @@ STATS_TIMEOUT_SECONDS = 2.0
 
 
 class Rollouts(CanaryServicer):
-    """Carries out the steps of a rollout, and serves this gateway's canary statistics to the others.
+    """Carries out the steps of `daybreak rollout`, and serves canary statistics to the other gateways.
 
-    Every step is idempotent for a given `rollout` id, so the command may retry it.
+    Every step is idempotent for a given rollout id, so the command may retry it.
     """
 
     def __init__(self, node: Node, catalog: Catalog, traffic: Traffic) -> None:
@@ -50,7 +51,12 @@ class Rollouts(CanaryServicer):
         self._needed_at: dict[str, float] = {}
 
     async def run(self) -> None:
-        """Renew sticky sessions, and end abandoned canaries and retired revisions, until cancelled."""
+        """Look after the rollouts in progress, once a second. Runs until cancelled.
+
+        This keeps conversations' revision assignments from expiring in Redis, withdraws a canary whose
+        `daybreak rollout` command has died, and ends a rollout once its replaced revision is no longer
+        needed.
+        """
         while True:
             splits = [
                 split for split in self._node.members.splits.by_model.values() if split.phase != "steady"
@@ -65,7 +71,10 @@ class Rollouts(CanaryServicer):
             await (asyncio.sleep(TICK_SECONDS) if splits else self._node.members.changed())
 
     async def begin(self, model: str, rollout: str, name: str, *, force: bool) -> None:
-        """Make revision `name` the canary, with no traffic yet, or with `force` make it stable at once."""
+        """Start the rollout whose id is `rollout`, with revision `name` as a canary that has no traffic yet.
+
+        With `force`, the revision becomes the stable one at once, with no canary phase.
+        """
         if self._catalog.traffic_split(model).rollout == rollout:
             return
         candidate = await self._candidate(model, name)
@@ -82,13 +91,19 @@ class Rollouts(CanaryServicer):
             raise _rollout_under_way_error(split)
 
     async def hold(self, model: str, rollout: str, share: float) -> None:
-        """Renew the rollout's lease, and set the share of new conversations that go to the canary."""
+        """Keep a rollout alive, and send the fraction `share` of new conversations to its canary.
+
+        The canary is withdrawn unless `daybreak rollout` repeats this call within about LEASE_SECONDS.
+        """
         await self._renew_lease(rollout)
         if (split := self._canary_split(model, rollout)) and split.share != share:
             await self._publish(split.changed(share=share))
 
     async def end(self, model: str, rollout: str, *, promote: bool) -> None:
-        """End the canary phase: promote the canary and begin to retire the old revision, or roll back."""
+        """End a rollout's canary phase. With `promote` the canary becomes stable, and otherwise is withdrawn.
+
+        After a promotion, the old revision goes on serving its existing conversations for a while.
+        """
         if split := self._canary_split(model, rollout):
             if promote:
                 changes = {"stable": split.other, "other": split.stable, "phase": "retiring"}
@@ -99,8 +114,9 @@ class Rollouts(CanaryServicer):
     async def report(self, model: str, rollout: str) -> dict[str, Any]:
         """Return the rollout's state, with the canary statistics of every gateway that answers.
 
-        For a gateway that does not answer, the command keeps the statistics that it last got. From the
-        traffic split's `serial`, it can tell that this gateway is behind, as one is just after a restart.
+        If a gateway does not answer, `daybreak rollout` keeps the statistics that it last got from that
+        gateway. The report's "serial" counts the changes of the traffic split. From it the command can tell
+        that this gateway's view is out of date, as it is just after a restart.
         """
         gateways = self._node.members.ready("gateway") if self._canary_split(model, rollout) else []
         all_stats = await asyncio.gather(*(self._stats_of(gateway, rollout) for gateway in gateways))
@@ -138,7 +154,7 @@ class Rollouts(CanaryServicer):
         return split if (split.phase, split.rollout) == ("canary", rollout) else None
 
     async def _candidate(self, model: str, name: str) -> Revision:
-        """Return the revision that a rollout names. Raises RequestError unless it is ready to serve."""
+        """Return revision `name` of the model, to be rolled out. Raises RequestError unless it is ready."""
         self._check_can_begin(self._catalog.traffic_split(model), name)
         if name not in (names := self._catalog.names(model)):
             raise NotFoundError(
@@ -154,7 +170,10 @@ class Rollouts(CanaryServicer):
         return candidate
 
     async def _check_comparable(self, candidate: Revision) -> None:
-        """Raise RequestError unless the stable revision is ready and could be the canary's fallback."""
+        """Raise RequestError unless the stable revision is ready and could finish `candidate`'s replies.
+
+        That requires both revisions to have the same tokens and image settings.
+        """
         model = candidate.model.name
         stable = self._catalog.find(model, name := self._catalog.traffic_split(model).stable)
         remedy = "Add --force to switch without a canary phase"
@@ -187,10 +206,10 @@ class Rollouts(CanaryServicer):
         return f"{self._node.key_prefix}rollout:{rollout}:lease"
 
     async def _publish(self, split: TrafficSplit) -> None:
-        """Announce a new traffic split to the mesh.
+        """Announce a new division of a model's traffic between revisions to all other services.
 
-        One Redis command writes this gateway's record and reads the others', so of two gateways that publish
-        at once, the later sees both splits.
+        One Redis command writes this gateway's registration and reads those of the other services. So if two
+        gateways publish at once, the later one sees both traffic splits.
         """
         members = self._node.members
         if members.redis_away:
@@ -207,10 +226,11 @@ class Rollouts(CanaryServicer):
             )
 
     async def _maintain(self, split: TrafficSplit) -> None:
-        """Renew a rollout's sticky sessions, and end the rollout if it has been unneeded for GRACE_SECONDS.
+        """Keep one rollout's sticky sessions from expiring, and end the rollout if it is no longer needed.
 
-        A canary phase is needed while its lease exists. A retiring revision is needed while it has workers,
-        for at most RETIRING_SECONDS.
+        A canary is needed while `daybreak rollout` keeps renewing its key in Redis. After a promotion, the
+        old revision is needed while it has workers, for at most RETIRING_SECONDS. The rollout ends once it
+        has been unneeded for GRACE_SECONDS.
         """
         members, now = self._node.members, time.monotonic()
         is_needed = True  # While Redis is away, this gateway may be the one that is cut off.

@@ -1,4 +1,4 @@
-"""Chooses the revision for the requests that do not simply go to their model's stable revision.
+"""Chooses a request's model revision during a rollout, for a resumed stream, or as an admin asks.
 
 This module is all that the request path knows of rollouts. `Gateway.generate` calls `Traffic.prepare` only
 if `Traffic.applies_to` is true, and calls `Traffic.fall_back` only after a failure.
@@ -33,7 +33,7 @@ EXEMPT_ERROR_CODES = (SHUTTING_DOWN, "rate_limit_exceeded", "slow_reader", "resu
 
 @dataclass(frozen=True)
 class RolloutState:
-    """Holds what one gateway keeps for one rollout: conversations' revisions, and canary statistics."""
+    """Holds a gateway's state for one rollout: each conversation's revision, and canary statistics."""
 
     sessions: StickySessions
     stats: CanaryStats
@@ -50,7 +50,10 @@ class Assignment:
 
 
 class Traffic:
-    """Applies each model's traffic split: assigns requests to revisions, falls back, and keeps statistics."""
+    """Assigns requests to a model's stable or canary revision, and records how each revision performs.
+
+    A request that the canary fails is moved to the stable revision.
+    """
 
     def __init__(self, node: Node, catalog: Catalog) -> None:
         self._node, self._catalog = node, catalog
@@ -71,8 +74,9 @@ class Traffic:
     ) -> Generation:
         """Choose the request's revision, and return the result of `prepare_for(revision)`.
 
-        If a canary rejects the request, say for its shorter context or full queue, the stable revision is
-        tried. The outcome of a request in a rollout is recorded when its context closes.
+        If a canary rejects the request, for example because its context is shorter or its queue is full, the
+        stable revision is tried. During a rollout, the request's outcome is added to the canary statistics
+        when `context` closes.
         """
         catalog = self._catalog
         if context.journal and context.is_resumed:
@@ -99,9 +103,11 @@ class Traffic:
         return generation
 
     def fall_back(self, context: RequestContext, generation: Generation, error: Exception) -> bool:
-        """Move a request that its revision has failed to the stable revision. Return False if it cannot be.
+        """Move a request that has failed with `error` to the stable revision, and return whether it moved.
 
-        The choices keep their tokens, and the caller runs them again.
+        The choices keep their tokens, and the caller runs them again. A request does not move if it is on the
+        stable revision already, if an admin chose its revision, if the revisions' tokenizers differ, or if
+        the error is not the revision's fault.
         """
         failed = generation.revision
         if not (fallback := self._fallback_after(context, failed, error)):
@@ -114,7 +120,10 @@ class Traffic:
         return True
 
     def fallback_for(self, revision: Revision) -> Revision | None:
-        """Return the model's stable revision, if it is another one and could continue this one's replies."""
+        """Return the stable revision that could finish the replies of `revision` if it failed, or None.
+
+        The result is None if `revision` is the stable one, or if the two have different tokenizers.
+        """
         model = revision.model.name
         stable = self._catalog.find(model, self._catalog.traffic_split(model).stable)
         if stable is None or stable is revision:
@@ -130,7 +139,7 @@ class Traffic:
         return self._rollouts[rollout]
 
     def keep_only(self, rollouts: Collection[str]) -> None:
-        """Drop the state of every rollout whose id is not listed."""
+        """Drop the sticky sessions and statistics of every rollout whose id is not in `rollouts`."""
         self._rollouts = {rollout: each for rollout, each in self._rollouts.items() if rollout in rollouts}
 
     def _is_known(self, model: str, name: str) -> bool:
@@ -138,7 +147,11 @@ class Traffic:
         return self._catalog.find(model, name) is not None or name in self._catalog.names(model)
 
     async def _restore(self, context: RequestContext, head: JournalHead) -> Revision:
-        """Return the revision that continues a resumed stream, and restore the stream's limits."""
+        """Return the revision on which to continue a resumed stream, whose saved settings are in `head`.
+
+        This is the stream's original revision, or the stable one if the original is gone. The stream's
+        original context length is restored in `context`.
+        """
         model = self._catalog.model_named(head.model)
         context.max_model_len = head.max_model_len
         if self._is_known(model, head.revision):
@@ -148,7 +161,7 @@ class Traffic:
         return await self._catalog.stable(model)
 
     async def _assign(self, split: TrafficSplit, conversation: Conversation | None) -> Assignment:
-        """Look up the conversation's revision, or assign one according to the traffic split.
+        """Look up the conversation's revision, or assign it the stable or the canary one as `split` says.
 
         `conversation` is None for a standalone request, whose assignment is not stored.
         """
@@ -170,7 +183,11 @@ class Traffic:
         return Assignment(rollout, conversation, session, is_new and not conversation.has_history)
 
     async def _revision_of(self, assignment: Assignment, split: TrafficSplit) -> Revision:
-        """Return the assigned revision if it is ready and has a fallback, and otherwise the stable one."""
+        """Return the revision that will serve a request, given the one assigned to its conversation.
+
+        A revision other than the stable one is used only if it is ready, and if the stable revision could
+        finish its replies after a failure. Otherwise the stable revision serves the request.
+        """
         catalog, name = self._catalog, assignment.session.revision
         if name == split.other:
             await catalog.wait_until_loaded(split)
@@ -183,7 +200,7 @@ class Traffic:
     def _fallback_after(
         self, context: RequestContext, revision: Revision, error: Exception
     ) -> Revision | None:
-        """Return the revision that should take over a request that `revision` failed with `error`, if any."""
+        """Return the revision to retry a request on, after it failed on `revision` with `error`, or None."""
         if not isinstance(error, EXPECTED_ERRORS) or isinstance(error, DeadlineError):
             return None
         return (
@@ -195,7 +212,7 @@ class Traffic:
     def _record_outcome(
         self, assignment: Assignment, generation: Generation | None, error: BaseException | None
     ) -> None:
-        """Add an ended request to the canary statistics, and make a new chat's later turns sticky.
+        """Add a finished request to the canary statistics, and keep its chat's later turns on its revision.
 
         `generation` is None if the request was rejected.
         """

@@ -30,7 +30,7 @@ Call = grpc.aio.UnaryStreamCall[Any, Any]
 
 
 class AttemptError(Exception):
-    """Reports that one attempt at a choice failed, and that another may succeed."""
+    """Reports that one try at generating a sequence failed, and that a retry on other workers may succeed."""
 
     kind = "worker_lost"  # The reason that metrics and traces give.
 
@@ -40,13 +40,16 @@ class AttemptError(Exception):
 
 
 class EmbeddingsLostError(AttemptError):
-    """Reports that a healthy worker could not fetch an image's embeddings or a shared input."""
+    """Reports that a healthy worker could not get an input that was sent ahead of the sequence.
+
+    The input is an image's embeddings, or a prompt or sampling constraints that several choices share.
+    """
 
     kind = "embeddings_lost"
 
 
 class StepError(AttemptError):
-    """Reports that the model raised an exception in a step. Another worker or batch may do better."""
+    """Reports that the model raised an exception in an engine step. Another worker or batch may succeed."""
 
     kind = "step_failed"
 
@@ -106,7 +109,10 @@ def classifying_failures(router: Router, worker: Member) -> Iterator[None]:
 
 
 async def run_control(router: Router, worker: Member) -> None:
-    """Send the worker a harmless one-token prompt as a control, and raise AttemptError if it fails that."""
+    """Test that a worker is healthy by having it serve a harmless one-token prompt.
+
+    Raises AttemptError if the worker does not finish this request.
+    """
     sampling = Sampling(max_tokens=2, top_p=1, repetition_penalty=1)  # The second token takes a decode step.
     sequence = Sequence(
         id=f"control.{secrets.token_hex(8)}", token_ids=[0], prompt_length=1, sampling=sampling

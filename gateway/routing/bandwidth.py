@@ -29,7 +29,11 @@ _Kind = tuple[str, str, bool]
 
 
 class LinkEstimates:
-    """Caches the speed of each group of links, measuring it in the background when routing asks for it."""
+    """Caches the measured latency and bandwidth between workers, for estimating KV transfer times.
+
+    All pairs of workers with the same two zones share one estimate, and pairs on one host share another. An
+    estimate that is missing or has expired is measured in the background when routing asks for it.
+    """
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -51,7 +55,10 @@ class LinkEstimates:
 
     @contextlib.contextmanager
     def transferring(self, receiver: Member, sender: Member, size: float) -> Iterator[None]:
-        """Count a KV transfer of `size` bytes between zones, so that plans expect later ones to wait."""
+        """Mark the link between two zones as busy with a KV transfer of `size` bytes while the block runs.
+
+        Routing then expects later transfers over that link to wait for this one.
+        """
         kind, link = (receiver.zone, sender.zone, False), self.between(receiver, sender)
         end = max(link.free_at, time.monotonic()) + size / link.bytes_per_second
         self._links[kind] = replace(link, free_at=end)
@@ -64,7 +71,7 @@ class LinkEstimates:
                 self._links[kind] = replace(self._links[kind], free_at=0)
 
     def invalidate(self, zone: str) -> None:
-        """Have the links from a zone to other zones measured again when they are next asked for."""
+        """Expire the estimates of links from `zone` to other zones, so that they are measured on next use."""
         self._due = {kind: due for kind, due in self._due.items() if kind[1] != zone or kind[0] == zone}
 
     def close(self) -> None:

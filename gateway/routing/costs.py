@@ -36,7 +36,7 @@ NEW_WORKER_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class RouteQuery:
-    """Describes one attempt at a choice, with all that the choice of its workers depends on."""
+    """Holds what routing must know of a sequence to pick its workers, such as its length and cache hits."""
 
     tokens: int  # The prompt's tokens, and those of the reply so far.
     held: PrefixHits = field(default_factory=PrefixHits)  # How much of the prompt is cached where.
@@ -53,7 +53,7 @@ class RouteQuery:
 
 @dataclass(frozen=True)
 class RoutePlan:
-    """Names the prefill worker, the decode worker, or both, that one attempt will use."""
+    """Holds a routing decision: the prefill worker, the decode worker, or both, to send a sequence to."""
 
     prefill: Member | None
     decode: Member | None
@@ -80,7 +80,7 @@ class RoutePlan:
 
 
 class CostModel:
-    """Estimates the time to first token of one query on each worker, and picks the best workers."""
+    """Estimates one sequence's time to first token on each worker, and picks the fastest workers."""
 
     def __init__(
         self,
@@ -91,7 +91,8 @@ class CostModel:
     ) -> None:
         """Take a snapshot of the workers' speeds and cached prefixes.
 
-        `members` are all the workers and store nodes in reach. `link(receiver, sender)` estimates a link.
+        `members` are all the workers and KV store servers that the gateway can use. `loads` is keyed by
+        worker id. `link(receiver, sender)` returns the estimated latency and bandwidth between two services.
         """
         self._query, self._loads, self._link = query, loads, link
         self._now = now = time.monotonic()
@@ -108,10 +109,11 @@ class CostModel:
         self._far = {member.zone: member for member in members}
 
     def plan(self, prefills: Sequence[Member], decodes: Sequence[Member], *, may_be_local: bool) -> RoutePlan:
-        """Return the cheapest plan among these workers.
+        """Pick the prefill worker, decode worker or pair with the lowest estimated time to first token.
 
-        `decodes` may be empty only if the query is prompt-only and there is a prefill worker. Without
-        `may_be_local`, a decode worker computes the prompt only if no prefill worker can.
+        `decodes` may be empty only if at most one token is wanted and there is a prefill worker.
+        `may_be_local` lets a decode worker compute the prompt itself when that is faster. If it is False, a
+        decode worker does so only when no prefill worker can.
         """
         query = self._query
         prefills = [member for member in prefills if self._reaches_images(member)]
@@ -176,9 +178,11 @@ class CostModel:
         return self._link(worker, source).bytes_per_second > rate * worker.block_bytes / BLOCK_TOKENS
 
     def _prefill_seconds(self, worker: Member, factor: float = 1) -> float:
-        """Return the time until the worker has the prompt's KV cache, by cache hits, fetches and prefill.
+        """Estimate the seconds until the worker would have the whole prompt's KV cache.
 
-        `factor` multiplies all but the wait for the worker's backlog.
+        The estimate is the wait for the prompts already queued on the worker, plus the time to compute the
+        tokens that it has not cached, or to fetch their blocks from another service where that is faster.
+        `factor` multiplies the second part only.
         """
         tokens, own = self._query.tokens, self._held.get(worker.id, 0)
         rate = self._rates.get(worker.id, self._best_rate)
@@ -190,9 +194,10 @@ class CostModel:
         return self._backlog_seconds(worker) + factor * seconds
 
     def _disaggregated_seconds(self, prefill: Member, computing: float, decode: Member) -> float:
-        """Return the time until `decode` has the KV cache that `prefill` takes `computing` seconds for.
+        """Estimate the seconds until `decode` would have the prompt's KV cache, if `prefill` computes it.
 
-        Blocks are transferred while later ones are computed. Any recurrent state follows the last block.
+        `computing` is the seconds until `prefill` would finish the prompt. Blocks are transferred while later
+        ones are computed. Any recurrent state follows the last block.
         """
         if self._query.is_prompt_only:
             return computing
@@ -206,10 +211,10 @@ class CostModel:
         return max(computing, travel) + last
 
     def _choose(self, workers: Sequence[Member], costs: Sequence[float]) -> Member:
-        """Return the cheapest worker that has room.
+        """Return the worker with the lowest cost in `costs`, passing over full workers unless all are full.
 
-        Among near-equal costs, prefer the one that has most of the prompt cached, then the session's own
-        worker, then the fewest open calls, and then the least recently used.
+        Near-equal costs are decided in this order: the longest cached prefix if it covers half the prompt,
+        the worker that the session id hashes to, the fewest open calls, and the least recently used worker.
         """
         loads, session = self._loads, self._query.session
         options = [(m, cost) for m, cost in zip(workers, costs, strict=True) if cost < math.inf]

@@ -1,4 +1,12 @@
-"""Gets a request's choices computed: picks workers, calls them, and retries on others when they fail."""
+"""Gets a request's choices computed: picks workers, calls them, and retries on others when they fail.
+
+A choice is one of the request's `n` outputs, and an attempt is one try at generating it.
+
+A "suspect" is a choice whose prompt may be crashing workers: twice in a row, with no progress in between, its
+worker died or the model raised an exception. Suspects are retried one at a time, each on a worker that is
+reserved for it, until they get past the point of failure or their prompt is banned. `quarantine` has the
+rules.
+"""
 
 import asyncio
 import contextlib
@@ -37,7 +45,11 @@ DEADLINE_SLACK_SECONDS = 0.25
 
 
 class Dispatcher:
-    """Sends one request's choices to the workers of one revision, with failover and migration."""
+    """Sends the choices (the `n` outputs) of one request to workers, and streams their tokens back.
+
+    If a worker fails, the choice is retried on another worker of the same model revision. If a worker is
+    shutting down, the choice migrates to another worker with its KV cache.
+    """
 
     def __init__(self, context: RequestContext, choices: Sequence[Choice], revision: Revision) -> None:
         self._context, self._trace = context, context.trace
@@ -59,10 +71,10 @@ class Dispatcher:
         self._lookup_lock = asyncio.Lock()
 
     async def stream(self, choice: Choice) -> AsyncGenerator[SequenceUpdate, None]:
-        """Yield the workers' updates for a choice until it finishes, making new attempts as needed.
+        """Yield the workers' updates for a choice until it finishes, retrying when a worker fails.
 
-        The caller must apply each update to the choice before it asks for the next, and must close the
-        generator. A later call for the same choice goes on from the tokens that it has by then.
+        The caller must apply each update to the choice before asking for the next, and must close the
+        generator. A later call for the same choice continues after the tokens that the choice has by then.
         """
         trace, state = self._trace, self._retry_state(choice)
         migration: Migration | None = None
@@ -106,7 +118,7 @@ class Dispatcher:
                 migration.call.cancel()
 
     def release(self) -> None:
-        """Let services drop the images and shared inputs that they hold for this request."""
+        """Let services free the image embeddings, prompts and constraints that they keep for this request."""
         self._images.release()
         self._inputs.release()
 
@@ -121,7 +133,7 @@ class Dispatcher:
         )
 
     def _retry_state(self, choice: Choice) -> RetryState:
-        """Return a new RetryState for the choice, with the counts of its earlier attempts."""
+        """Return a new RetryState for the choice, keeping the counts from any earlier call of `stream`."""
         if earlier := self._retry_states.get(choice):  # A copy, since the quarantine may still be judging it.
             state = replace(earlier, attempt=Attempt(), verdict=None)
         else:
@@ -130,9 +142,11 @@ class Dispatcher:
         return state
 
     async def _plan(self, choice: Choice, state: RetryState, migration: Migration | None) -> RoutePlan:
-        """Choose the workers for an attempt, and have its images and shared inputs ready for them.
+        """Pick the workers for the choice's next attempt, waiting until suitable ones are available.
 
-        Nothing is awaited after the final choice of workers, or a burst would all choose the same ones.
+        Before returning, this has the prompt's images encoded, and uploads to the workers any large prompt or
+        constraints that several choices share. Nothing is awaited after the final pick, because a burst of
+        requests would otherwise all pick the same workers.
         """
         context, router, quarantine, prompt = self._context, self._router, self._quarantine, choice.prompt
         query = await self._query(choice)
@@ -164,7 +178,7 @@ class Dispatcher:
         return plan
 
     async def _query(self, choice: Choice) -> RouteQuery:
-        """Describe the choice for the planner, with the prefixes of its prompt that are cached."""
+        """Build the planner's input for a choice, including where its prompt's prefix is cached."""
         context, prompt = self._context, choice.prompt
         async with self._lookup_lock:
             if len(prompt.token_ids) > LONG_PROMPT_TOKENS:
@@ -180,7 +194,7 @@ class Dispatcher:
             )
 
     def _choose(self, query: RouteQuery, state: RetryState, migration: Migration | None) -> RoutePlan | None:
-        """Return the best workers for the attempt at this moment, or None if a needed role has none."""
+        """Return the best workers for the choice right now, or None if no decode worker is usable."""
         router, fingerprint = self._router, self._context.fingerprint
         if state.number == 1:
             self._quarantine.recall(state)
@@ -200,7 +214,10 @@ class Dispatcher:
     def _choose_or_isolate(
         self, query: RouteQuery, state: RetryState, migration: Migration | None
     ) -> RoutePlan | None:
-        """Return what `_choose` returns, and keep a suspect in the quarantine's queue for isolation."""
+        """Pick workers as `_choose` does, and queue the choice to run alone if it may be crashing workers.
+
+        Any other choice is taken out of that queue, which the quarantine keeps.
+        """
         plan = self._choose(query, state, migration)
         # A suspect stays queued while all workers restart, but not beside workers that it cannot use.
         if state.is_suspect and (plan or not self._router.usable("decode")):
@@ -217,7 +234,7 @@ class Dispatcher:
         plan: RoutePlan,
         migration: Migration | None,
     ) -> None:
-        """Record the plan, and send the choice to its workers."""
+        """Build the choice's Sequence message, send it to the workers in `plan`, and record the route."""
         context, images = self._context, choice.prompt.images
         state.attempt.workers = plan.workers
         context.fingerprint, context.route = plan.prompt_worker.fingerprint, context.route or plan.route
@@ -243,9 +260,10 @@ class Dispatcher:
     async def _read(
         self, calls: AttemptCalls, choice: Choice, state: RetryState
     ) -> AsyncGenerator[SequenceUpdate, None]:
-        """Yield one attempt's updates until the choice finishes or a worker asks for a migration.
+        """Yield updates from `calls` until the choice finishes or a draining worker asks to migrate it.
 
-        The tokens of a suspect are withheld until there are enough of them to clear it.
+        If the choice is suspected of crashing workers, its tokens are held back until it is several tokens
+        past the point of its last failure.
         """
         withheld: list[SequenceUpdate] = []
         while not choice.finish_reason:
@@ -266,7 +284,11 @@ class Dispatcher:
                 return
 
     async def _record_failure(self, choice: Choice, state: RetryState, failure: AttemptError) -> None:
-        """Count a failed attempt. Raise the request's final error if it must not be tried again."""
+        """Count a failed attempt, and return normally if the choice should be retried.
+
+        Raises the error for the client if the prompt was found to crash workers, or if too many attempts have
+        failed.
+        """
         self._cached.pop(id(choice.prompt), None)
         is_cause = await self._quarantine.record_failure(state, failure, len(choice.token_ids))
         message = f"The request failed {state.failures} times, last because {without_addresses(failure)}."

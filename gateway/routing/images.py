@@ -1,4 +1,7 @@
-"""Has a request's images encoded by vision services, which keep the embeddings while the call is open."""
+"""Sends a request's images to vision encoder services, and keeps the embeddings available to workers.
+
+A vision service keeps an image's embeddings for as long as the gateway leaves its `Encode` call open.
+"""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -20,7 +23,11 @@ class NoVisionError(Exception):
 
 
 class ImageHolds:
-    """Holds the open `Encode` calls that keep one request's image embeddings on vision services."""
+    """Encodes one request's images on vision services, and keeps the embeddings there until `release`.
+
+    A service keeps an image's embeddings while the `Encode` call for that image stays open, so this class
+    owns one open call for each image.
+    """
 
     def __init__(
         self,
@@ -31,14 +38,18 @@ class ImageHolds:
         timeout: Callable[[], float | None],
         pinned: frozenset[str],
     ) -> None:
-        """Start with no image held. The services whose ids are in `pinned` are used while they are usable."""
+        """Start with no image encoded.
+
+        `timeout()` returns the timeout in seconds for a new call. `pinned` has the ids of the services that
+        an admin chose for the request, which are preferred while they are usable.
+        """
         self._pinned, self._cache_salt = pinned, cache_salt
         self._tenant, self._router, self._trace, self._timeout = tenant, router, trace, timeout
         self._holds: dict[bytes, tuple[Member, Call]] = {}  # By digest.
         self._encoding = asyncio.Lock()  # Otherwise each choice would send its own copy of an image.
 
     async def encode(self, images: Sequence[PromptImage], worker: Member) -> None:
-        """Encode the images that are not held yet, concurrently, on the services nearest to `worker`."""
+        """Concurrently encode the images that have no embeddings yet, on vision services near `worker`."""
         async with self._encoding:
             for digest, (vision, call) in list(self._holds.items()):
                 if call.done():  # The service may have died. Noticing that here saves a failed attempt.
@@ -53,7 +64,7 @@ class ImageHolds:
                     discard(task)
 
     def zones(self, images: Sequence[PromptImage]) -> frozenset[str]:
-        """Return the zones of the services that hold any of these images now."""
+        """Return the zones of the vision services that currently keep embeddings of any of these images."""
         holds = (self._holds.get(image.digest) for image in images)
         return frozenset(hold[0].zone for hold in holds if hold and not hold[1].done())
 
@@ -73,7 +84,10 @@ class ImageHolds:
         ]
 
     def calls(self, images: Sequence[PromptImage]) -> list[Call]:
-        """Return the calls that hold these images. After one is cancelled, `encode` repeats it."""
+        """Return the open `Encode` calls that keep these images' embeddings on vision services.
+
+        If the caller cancels one, the next `encode` encodes that image again.
+        """
         return [self._holds[image.digest][1] for image in images]
 
     def release(self) -> None:

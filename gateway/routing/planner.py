@@ -20,7 +20,7 @@ INLINE_TOKENS = 8192
 
 
 class Planner:
-    """Makes the `RoutePlan` for each attempt on one revision's workers."""
+    """Picks the prefill and decode workers for each sequence, among the workers of one model revision."""
 
     def __init__(self, settings: Settings, node: Node, router: Router) -> None:
         self._route, self._round_robin = settings.route, settings.round_robin
@@ -29,9 +29,10 @@ class Planner:
         self._pinned: frozenset[str] = frozenset()
 
     def pinned_to(self, workers: frozenset[str]) -> "Planner":
-        """Return a planner that uses the workers with these ids while they are usable.
+        """Return a copy of this planner that picks only the workers with these ids, while they are usable.
 
-        Its route is "split" if a prefill worker is among them, and otherwise "local".
+        The copy uses disaggregated prefill if the ids include a prefill worker. Otherwise the decode worker
+        computes the prompt.
         """
         planner = copy.copy(self)
         planner._pinned = workers
@@ -41,7 +42,9 @@ class Planner:
     async def look_up(self, tenant: str, prompt: Prompt, fingerprint: str | None) -> PrefixHits:
         """Return how much of the prompt each worker and the KV store have cached.
 
-        The result is empty, and Redis is not asked, if it could not change the plan.
+        If the answer could not affect which workers are picked, Redis is not asked and the result is empty.
+        `fingerprint` limits the look-up to workers with those weights and settings, and None means the ones
+        that new requests go to.
         """
         prefills, decodes, members = self._candidates(fingerprint)
         if len(prompt.token_ids) <= BLOCK_TOKENS or not self._has_options(prefills, decodes, members):
@@ -60,7 +63,11 @@ class Planner:
         )
 
     def plan(self, query: RouteQuery, fingerprint: str | None) -> RoutePlan | None:
-        """Return the workers for a query, or None if it needs a decode worker and none is usable."""
+        """Pick the workers for a sequence. Return None if it needs a decode worker and none is usable.
+
+        `fingerprint` limits the pick to workers with those weights and settings, and None means the ones that
+        new requests go to.
+        """
         router = self._router
         prefills, decodes, members = self._candidates(fingerprint)
         if query.excluded or (query.route == "local" and decodes):
@@ -78,7 +85,10 @@ class Planner:
         return RoutePlan(prefill, None if query.is_prompt_only and prefill else decode)
 
     def _candidates(self, fingerprint: str | None) -> tuple[list[Member], list[Member], list[Member]]:
-        """Return the workers that may prefill, those that may decode, and all that may hold blocks."""
+        """Return three lists: eligible prefill workers, eligible decode workers, and KV cache sources.
+
+        The sources are all usable workers and KV store servers, since any of them may have a cached prefix.
+        """
         router = self._router
         prefills, decodes = (router.usable(role, fingerprint) for role in ("prefill", "decode"))
         members = prefills + decodes + router.usable("kvstore")
@@ -87,7 +97,10 @@ class Planner:
         return [] if self._route == "local" else prefills, router.nearest(decodes), members
 
     def _may_be_local(self, members: Sequence[Member]) -> bool:
-        """Return whether a decode worker may compute the prompt. By default, only in a multi-host mesh."""
+        """Return whether a decode worker may compute a prompt itself although a prefill worker is usable.
+
+        `--route` decides. Without that flag, it may only if the workers in `members` run on several hosts.
+        """
         if self._route:
             return self._route != "split"
         return len({member.site for member in members if member.role != "kvstore"}) > 1
@@ -95,7 +108,10 @@ class Planner:
     def _has_options(
         self, prefills: Sequence[Member], decodes: Sequence[Member], members: Sequence[Member]
     ) -> bool:
-        """Return whether the cost model has anything to choose. With `--round-robin` it never has."""
+        """Return whether there is more than one way to route a sequence, so that costs are worth comparing.
+
+        With `--round-robin`, this is always False.
+        """
         if self._round_robin or not (prefills or decodes):
             return False
         return max(len(prefills), len(decodes), len({member.zone for member in members})) > 1 or bool(

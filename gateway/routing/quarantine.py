@@ -1,4 +1,4 @@
-"""Finds the requests that crash or hang workers, among the many that are merely there when one dies.
+"""Finds the requests that crash or hang workers, as opposed to those that merely run on one when it dies.
 
 A reply is deterministic, so a request that kills a worker does so again at about the same token.
 
@@ -53,7 +53,11 @@ return 1
 
 
 class _IsolationLock:
-    """Lets one gateway at a time isolate a suspect, so that no suspect is blamed for another's crash."""
+    """Implements the Redis lock that a gateway holds while it retries a request that may crash workers.
+
+    Only one such request is then retried at a time across all gateways, so none is blamed for another's
+    crash.
+    """
 
     def __init__(self, node: Node, name: str, on_acquired: Callable[[], None]) -> None:
         self._node, self._key, self._on_acquired = node, f"{node.key_prefix}isolation:{name}", on_acquired
@@ -88,10 +92,14 @@ class _IsolationLock:
 
 
 class Quarantine:
-    """Isolates the choices that are suspected of crashing one revision's workers, and bans guilty prompts."""
+    """Finds and bans the prompts that crash one revision's workers, by retrying suspects one at a time.
+
+    A suspect is a choice whose worker has died or raised an exception twice in a row, with no progress in
+    between.
+    """
 
     def __init__(self, router: Router, node: Node, name: str) -> None:
-        """Start with no suspects. `name` identifies the revision among all those of the mesh."""
+        """Start with no suspected requests. `name` is "MODEL:REVISION", and names the lock in Redis."""
         self._router = router
         self._lock = _IsolationLock(node, name, router.notify)
         self._suspects: list[RetryState] = []  # The first is being isolated, and the rest wait.
@@ -104,7 +112,7 @@ class Quarantine:
         self._verdicts: set[asyncio.Task[bool]] = set()  # The event loop holds tasks only weakly.
 
     def check(self, tenant: str, prompt: Prompt) -> None:
-        """Raise a RequestError if this tenant's prompt is banned."""
+        """Raise RequestError if this tenant's prompt is temporarily banned for having crashed workers."""
         if self._banned_until:
             now = time.monotonic()
             self._banned_until = {key: until for key, until in self._banned_until.items() if until > now}
@@ -116,20 +124,21 @@ class Quarantine:
                 )
 
     def recall(self, state: RetryState) -> None:
-        """Give a new choice the evidence that earlier requests left against its prompt."""
+        """Load into `state` the worker crashes recorded for earlier requests of this tenant and prompt."""
         remembered = self._suspicions.get(state.key) if self._suspicions else None
         state.suspicion = remembered[0] if remembered and remembered[1] > time.monotonic() else Suspicion()
 
     def enqueue(self, suspect: RetryState) -> None:
-        """Put the suspect in the queue for isolation, unless it is there."""
+        """Queue a choice that may be crashing workers to be retried alone, unless it is already queued."""
         if suspect not in self._suspects:
             self._suspects.append(suspect)
             self._lock.request()
 
     def admit(self, state: RetryState, plan: RoutePlan) -> bool:
-        """Return whether an attempt may start on the plan's workers. A suspect's attempt reserves them.
+        """Return whether the choice may be sent now to the workers in `plan`.
 
-        If not, ask again after the router's next change.
+        A choice that is suspected of crashing workers must wait for its turn, and then reserves its worker.
+        Other choices may not use a reserved worker. After False, ask again when `Router.changed` is set.
         """
         if state.is_suspect:
             self.check(state.tenant, state.prompt)  # A copy of it may have been banned meanwhile.
@@ -146,10 +155,10 @@ class Quarantine:
         return True
 
     async def check_worker(self, state: RetryState, worker: Member) -> None:
-        """Run a control request on the worker, before the isolated attempt that can ban a suspect.
+        """Test the worker with a harmless request, before a retry whose failure would get a prompt banned.
 
-        Raises AttemptError if the worker fails it. The worker's other requests first get a moment to finish,
-        so that the suspect runs alone if it can.
+        Raises AttemptError if the worker fails the test. The worker's other requests first get a moment to
+        finish, so that the suspected prompt runs alone if it can.
         """
         load = self._router.loads.of[worker.id]
         with contextlib.suppress(TimeoutError):
@@ -160,11 +169,15 @@ class Quarantine:
         state.attempt.passed_control.add(worker)
 
     def reserved_for_others(self, state: RetryState) -> set[str]:
-        """Return the ids of the workers that this choice's plan should avoid."""
+        """Return the ids of workers that are reserved for retrying another choice that may crash them."""
         return {self._reserved.id} if self._reserved and state not in self._suspects else set()
 
     def record_progress(self, state: RetryState, tokens: int, *, is_finished: bool) -> None:
-        """Clear the choice of suspicion if its reply, now `tokens` long, has got past its last failure."""
+        """Reset the choice's failure counts if it has finished or got well past its last point of failure.
+
+        The choice is then no longer suspected of crashing workers. `tokens` is the length of its reply so
+        far.
+        """
         has_progressed = is_finished or state.has_progressed(tokens)
         if has_progressed:
             state.failures = 0
@@ -177,7 +190,11 @@ class Quarantine:
             self.release(state)
 
     def release(self, state: RetryState) -> None:
-        """Take the choice out of the queue of suspects, as soon as its last attempt has been judged."""
+        """Take the choice out of the queue of suspected choices, and free any worker reserved for it.
+
+        If it is not yet known whether the choice's last attempt crashed a worker, this happens once that is
+        known.
+        """
         if state.verdict and not state.verdict.done():
             state.verdict.add_done_callback(lambda _: self.release(state))
         elif state in self._suspects:
@@ -189,15 +206,20 @@ class Quarantine:
             self._router.notify()
 
     async def record_failure(self, state: RetryState, failure: AttemptError, tokens: int) -> bool:
-        """Count a failed attempt, and return whether it got the prompt banned."""
+        """Count a failed attempt, and return True if the prompt is found to crash workers and is now banned.
+
+        `tokens` is the length of the reply so far.
+        """
         state.attempt.workers = []  # A cancellation from here on has nothing to watch.
         self._start_verdict(state, verdict := asyncio.create_task(self._judge(state, failure, tokens)))
         return await asyncio.shield(verdict)
 
     def record_cancellation(self, state: RetryState, tokens: int) -> None:
-        """Count a cancelled attempt as failed if its worker dies before it finishes another step.
+        """Watch a cancelled choice's workers, and count a failure if one dies before finishing its step.
 
-        This takes over `state`, and a suspect keeps its worker reserved until the outcome is known.
+        The watch runs in the background and updates `state`, so the caller must not reuse `state`. A worker
+        that is reserved for the choice stays reserved until the outcome is known. `tokens` is the length of
+        the reply so far.
         """
 
         async def watch() -> bool:
@@ -220,7 +242,7 @@ class Quarantine:
         verdict.add_done_callback(self._verdicts.discard)
 
     async def _judge(self, state: RetryState, failure: AttemptError, tokens: int) -> bool:
-        """Add a failure to the choice's record, and ban its prompt and return True if it is the cause."""
+        """Record a failure in `state`. If that proves the prompt crashes workers, ban it and return True."""
         state.record_failure_point(tokens)
         is_cause = False
         if isinstance(failure, TurnedAwayError):
@@ -244,7 +266,10 @@ class Quarantine:
         return is_cause
 
     async def _count_loss(self, state: RetryState, worker: Member, *, has_raised: bool) -> bool:
-        """Add a loss to the evidence, and return whether that proves the choice to be its cause."""
+        """Record that `worker` failed while running the choice, and return whether the prompt is the cause.
+
+        `has_raised` is True if the model raised an exception, and False if the worker became unreachable.
+        """
         if state.needs_worker_check(worker):  # The worker failed its test request, or had not had one.
             return False
         before = state.suspicion

@@ -17,7 +17,10 @@ MAX_FAILURES_WITHOUT_PROGRESS = 32
 
 @dataclass(frozen=True)
 class Suspicion:
-    """Holds the evidence that a prompt breaks workers, which outlives a request whose client gives up."""
+    """Counts the worker crashes that happened while one prompt was running, and where the last one was.
+
+    The quarantine keeps this record after the request ends, so sending the prompt again does not reset it.
+    """
 
     losses: int = 0  # The failures in which a worker died or its model raised.
     failed_in_isolation: bool = False
@@ -28,7 +31,7 @@ class Suspicion:
 
 @dataclass
 class Attempt:
-    """Records how far the present attempt at a choice has got, and on which workers."""
+    """Records the workers of the current try at generating a choice, and how many tokens they computed."""
 
     workers: list[Member] = field(default_factory=list)  # The workers that are running the choice.
     passed_control: set[Member] = field(default_factory=set)
@@ -39,7 +42,11 @@ class Attempt:
 
 @dataclass(eq=False)
 class RetryState:
-    """Tracks one choice's attempts. Progress resets the failure counts, but not the attempt `number`."""
+    """Tracks the retries of one choice (one of a request's `n` outputs), and the workers that failed it.
+
+    The failure counts are reset when the choice gets past its point of failure. `number`, which counts the
+    attempts, is never reset.
+    """
 
     tenant: str
     prompt: Prompt
@@ -66,7 +73,11 @@ class RetryState:
         return self.failures >= MAX_FAILURES_WITHOUT_PROGRESS
 
     def needs_worker_check(self, worker: Member) -> bool:
-        """Return whether the worker must pass a control request before this suspect is tried on it."""
+        """Return whether `worker` must pass a harmless test request before this choice is retried on it.
+
+        That is required once the choice has failed while running alone, since another failure bans its
+        prompt.
+        """
         return self.suspicion.failed_in_isolation and worker not in self.attempt.passed_control
 
     def has_progressed(self, tokens: int) -> bool:
@@ -74,13 +85,17 @@ class RetryState:
         return tokens >= self.suspicion.reply_tokens + PROGRESS_TOKENS
 
     def must_withhold(self, update: SequenceUpdate) -> bool:
-        """Return whether the update has tokens of a suspect, and too few to clear it."""
+        """Return whether to hold back the update's tokens from the client for now.
+
+        Tokens are held back while the choice is suspected of crashing workers, and has neither finished nor
+        got well past the point of its last failure.
+        """
         if not self.is_suspect or not update.token_ids or update.finish_reason:
             return False
         return not self.has_progressed(update.offset + len(update.token_ids))
 
     def record_update(self, update: SequenceUpdate) -> None:
-        """Record how far the present attempt has got."""
+        """Update `attempt` with the numbers of computed and generated tokens that a worker has reported."""
         attempt = self.attempt
         if update.token_ids:
             attempt.reply_tokens = max(attempt.reply_tokens, update.offset + len(update.token_ids))
@@ -90,7 +105,10 @@ class RetryState:
             attempt.chunks_past_failure += update.num_computed_tokens > self.suspicion.computed_tokens
 
     def record_failure_point(self, tokens: int) -> None:
-        """Record how far the failed attempt got. `tokens` is the length of the reply that was delivered."""
+        """Remember the token position at which the attempt failed, so that later progress can be recognized.
+
+        `tokens` is the length of the reply so far, not counting tokens that were held back.
+        """
         if 0 < self.attempt.reply_tokens <= self.suspicion.reply_tokens - PROGRESS_TOKENS:
             self.suspicion = Suspicion()  # An earlier request failed at another token, so by another cause.
         self.suspicion = replace(

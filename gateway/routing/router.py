@@ -1,4 +1,4 @@
-"""Tracks which workers may serve a revision: those that are in reach, respond, and have the same weights."""
+"""Tracks which workers can serve a model revision: the reachable, responsive ones with matching weights."""
 
 import asyncio
 import contextlib
@@ -32,9 +32,10 @@ T = TypeVar("T")
 
 
 class Router:
-    """Keeps the list of one revision's usable workers up to date, with their load and links.
+    """Keeps the list of one model revision's usable workers up to date, with their load and link speeds.
 
-    `Planner` chooses among these workers. A worker that fails a call is excluded until it answers a probe.
+    `Planner` picks among these workers. A worker that fails a call is excluded, which means that it gets no
+    requests until it answers a status call again.
     """
 
     def __init__(self, node: Node, model_name: str, revision: str, roles: Sequence[Role]) -> None:
@@ -59,7 +60,7 @@ class Router:
         self.mismatched: set[str] = set()
 
     async def run(self) -> None:
-        """Follow the member list until cancelled."""
+        """Keep the list of usable workers up to date as workers join and leave. Runs until cancelled."""
         try:
             while True:
                 self.refresh()
@@ -71,20 +72,23 @@ class Router:
 
     @property
     def kv_is_full(self) -> bool:
-        """Whether the KV cache of every nearby decode worker is above its watermark."""
+        """Whether every decode worker that this gateway would use reports a KV cache above its watermark."""
         decodes = self.nearest(self.usable("decode"))
         return bool(decodes) and all(self.loads.of[member.id].kv_is_full for member in decodes)
 
     def to_avoid(self, slow_zones: frozenset[str]) -> list[str]:
-        """Return the addresses that a worker should not fetch blocks from: excluded, or in `slow_zones`."""
+        """Return the addresses of the services from which a worker should not fetch cached KV blocks.
+
+        These are the services that have stopped responding, and all services in `slow_zones`.
+        """
         members = self._node.members.all() if self._probes or slow_zones else ()
         return [m.address for m in members if m.id in self._probes or m.zone in slow_zones]
 
     def missing_roles(self) -> list[Role]:
-        """Return the required roles that have no usable worker.
+        """Return the roles that the revision needs, such as "decode" or "vision", with no usable worker.
 
-        At an edge only decode is required, so that it still answers text after losing the cloud's vision
-        service.
+        A gateway in an edge zone requires only "decode", so that it still answers text requests after losing
+        the cloud's vision service.
         """
         needed = ["decode"] if is_edge(self._node.members.me.zone) else self._roles
         return [role for role in self._roles if role in needed and not self.usable(role)]
@@ -95,10 +99,10 @@ class Router:
         return [m.max_model_len for m in workers if m.max_model_len and self._matches(m, self.fingerprint)]
 
     def usable(self, role: Role, fingerprint: str | None = None) -> list[Member]:
-        """Return the ready members of a role that are not excluded, and have the given or current
-        fingerprint.
+        """Return the services of a role that can take requests now: they are ready, and not unresponsive.
 
-        The list is cached, so the caller must not change it.
+        Workers must also have `fingerprint`, the digest of their weights and settings. It defaults to the
+        fingerprint that new requests go to. The list is cached, so the caller must not change it.
         """
         key = (role, fingerprint or self.fingerprint)
         if key not in self._usable:
@@ -107,14 +111,18 @@ class Router:
         return self._usable[key]
 
     def nearest(self, members: list[Member], zone: str | None = None) -> list[Member]:
-        """Return the members in `zone`, by default the gateway's, or if none are, all that it reaches."""
+        """Return the services among `members` that are in `zone`, which defaults to the gateway's zone.
+
+        If that zone has none of them, return all the ones that can be called from it.
+        """
         zone = self._node.members.me.zone if zone is None else zone
         return [m for m in members if m.zone == zone] or [m for m in members if reaches(zone, m.zone)]
 
     def least_busy(self, members: list[Member], preferred: str = "") -> Member | None:
-        """Return the member whose id is `preferred`, or else the least loaded. Equals take turns.
+        """Return the service whose id is `preferred`, or else the least loaded one. None if there are none.
 
-        This is for work where cached prefixes do not matter: encoding an image, or migrating a reply.
+        A tie goes to the least recently used service. This is for work where cached prefixes do not matter:
+        encoding an image, or migrating a reply.
         """
 
         def rank(member: Member) -> tuple[bool, bool, int, int]:
@@ -126,11 +134,12 @@ class Router:
     async def wait_for(
         self, role: Role, choose: Callable[[], T | None], fingerprint: str | None, *, has_deadline: bool
     ) -> T:
-        """Call `choose` after each change of the workers until it returns something, and return that.
+        """Call `choose` now, and again whenever the workers change, and return its first non-None result.
 
         Raises UnavailableError if the wait for a worker of `role` is too long, or at once if the revision has
-        never had one. With `has_deadline`, a request on the stable revision waits until its own deadline
-        cancels it. `fingerprint` is that of the workers that began the reply, if any did.
+        never had such a worker. `has_deadline` says that the client gave a timeout: a request on the stable
+        revision then waits until that timeout cancels it. `fingerprint` identifies the weights and settings
+        of the workers that began the reply, and is None for a reply that has not begun.
         """
         if (chosen := choose()) is not None:
             return chosen
@@ -157,7 +166,11 @@ class Router:
         raise no_worker_error(self._node, role, self._model_name, self._revision)
 
     async def wait_while_reserved(self, since: float | None) -> None:
-        """Wait for the next change. Raise if that is WORKER_WAIT_SECONDS after `since`, a loop time."""
+        """Wait until the workers change, for a request that is blocked by the quarantine's reserved workers.
+
+        `since` is the event loop time at which the request began to wait. Raises UnavailableError
+        WORKER_WAIT_SECONDS after that time. With None, there is no time limit.
+        """
         try:
             async with asyncio.timeout_at(None if since is None else since + WORKER_WAIT_SECONDS):
                 await self.changed.wait()
@@ -171,7 +184,7 @@ class Router:
         return self._node.channels.get(member.address)
 
     def listed_workers(self) -> tuple[set[Member], set[Member]]:
-        """Return the workers that are listed as ready, as two sets: those in use, and those excluded."""
+        """Return the workers that announce themselves as ready, as two sets: (responsive, unresponsive)."""
         listed = {
             member for member in self._workers() if member.state == "ready" and member.role != "kvstore"
         }
@@ -179,18 +192,23 @@ class Router:
         return listed - silent, silent
 
     def notify(self) -> None:
-        """Wake whatever waits on `changed`."""
+        """Wake the tasks that are waiting for a change of the workers, so that they try to pick again."""
         self.changed.set()
         self.changed = asyncio.Event()
 
     def exclude(self, member: Member) -> None:
-        """Send a worker no requests until it answers a probe. A dead worker stays listed for some seconds."""
+        """Stop sending requests to a worker until it answers a status call, which is retried meanwhile.
+
+        This is needed because a dead worker's registration takes some seconds to expire.
+        """
         self._exclude_all([member])
 
     def exclude_with_neighbours(self, member: Member) -> None:
-        """Exclude an unreachable worker, with the rest of its zone or host if that is not the gateway's.
+        """Stop sending requests to an unreachable worker, and to those behind the same network link.
 
-        The link to that zone or host may be what has failed.
+        If the worker is in another zone than the gateway, or else on another host, all workers of that zone
+        or host are excluded, because the link may be what has failed. Each is used again once it answers a
+        status call.
         """
         me, workers = self._node.members.me, self._workers()
         if member.zone != me.zone:
@@ -200,7 +218,7 @@ class Router:
         self.links.invalidate(member.zone)
 
     async def answers(self, member: Member) -> bool:
-        """Return whether the member responds to a status call and is ready."""
+        """Return whether the service responds to a status call and reports that it is ready."""
         status = await self._status(member)
         return status is not None and status.state == "ready"
 
@@ -250,7 +268,7 @@ class Router:
         ]
 
     def _serves_revision(self, member: Member) -> bool:
-        """Return whether the member serves this revision. A KV store node serves every revision."""
+        """Return whether the service works for this revision. A KV store server works for every revision."""
         return member.role == "kvstore" or member.serves(self._model_name, self._revision)
 
     def _matches(self, member: Member, fingerprint: str) -> bool:
@@ -259,7 +277,11 @@ class Router:
         )
 
     def refresh(self) -> None:
-        """Recompute the fingerprint in use, the usable workers and the running slots from the member list."""
+        """Recompute which workers are usable, and how many sequences they can run, from the live services.
+
+        If the workers have different fingerprints (digests of their weights and settings), this also picks
+        the one fingerprint that new requests go to.
+        """
         self._usable.clear()
         zone, members = self._node.members.me.zone, [m for m in self._workers() if m.role != "kvstore"]
         ready = [member for member in members if member.state == "ready"]

@@ -1,4 +1,4 @@
-"""Sends a worker the large inputs that a request's choices have in common once, instead of once a choice."""
+"""Uploads a large prompt or grammar to a worker once for all of a request's choices, not once for each."""
 
 import asyncio
 from collections import Counter
@@ -20,7 +20,10 @@ MIN_SHARED_TOKENS, MIN_SHARED_BYTES = 2048, 4096
 
 @dataclass(frozen=True)
 class _Hold:
-    """Represents one input on one worker, which has it once `ready` is done and while `call` is open."""
+    """Tracks the upload of one prompt, or one set of sampling constraints, to one worker.
+
+    The worker has the input once `ready` is done, and keeps it for as long as `call` stays open.
+    """
 
     call: Call
     ready: asyncio.Task[None]
@@ -31,7 +34,10 @@ class _Hold:
 
 
 class SharedInputs:
-    """Keeps the large prompts and constraints that a request's choices share on the choices' workers."""
+    """Uploads the large prompts and sampling constraints that several choices use, once to each worker.
+
+    The message for each choice (one of the request's `n` outputs) then refers to them by id.
+    """
 
     def __init__(
         self,
@@ -41,7 +47,11 @@ class SharedInputs:
         router: Router,
         timeout: Callable[[], float | None],
     ) -> None:
-        """Find the inputs worth sharing. Their ids begin with `name`, which must be unique in the mesh."""
+        """Find the large prompts and constraints that more than one of the choices use, and give each an id.
+
+        The ids begin with `name`, which must be unique among the requests of all gateways. `timeout()`
+        returns the timeout in seconds for a new call.
+        """
         self._tenant, self._router, self._timeout = tenant, router, timeout
         uses = Counter(id(part) for choice in choices for part in _large_parts(choice))
         # By the identity of a prompt or of constraints: the id under which workers hold it.
@@ -49,7 +59,7 @@ class SharedInputs:
         self._holds: dict[tuple[str, str], _Hold] = {}  # By the ids of the input and the worker.
 
     def fill(self, sequence: sequence_pb2.Sequence, choice: Choice) -> None:
-        """Put a choice's prompt and constraints into its message, or else the ids that stand for them."""
+        """Write the choice's prompt and constraints into `sequence`, as ids if they were uploaded."""
         if prompt_id := self._ids.get(id(choice.prompt)):
             sequence.shared_prompt, sequence.cache_salt = prompt_id, choice.prompt.message.cache_salt
         else:
@@ -60,7 +70,11 @@ class SharedInputs:
             sequence.sampling.MergeFrom(choice.constraints.message)
 
     async def send(self, choice: Choice, workers: Iterable[Member]) -> bool:
-        """Make the workers hold the choice's shared inputs. Return False, without waiting, if they do."""
+        """Upload the choice's shared prompt and constraints to those of the workers that lack them.
+
+        Returns True if it had to wait for an upload. Returns False, without yielding to the event loop, if
+        the workers already had everything.
+        """
         waiting = []
         for input_id, worker in self._needs(choice, workers):
             hold = self._holds.get((input_id, worker.id))
@@ -74,11 +88,14 @@ class SharedInputs:
         return bool(waiting)
 
     def calls(self, choice: Choice, workers: Iterable[Member]) -> list[Call]:
-        """Return the calls that hold the choice's inputs. After one is cancelled, `send` repeats it."""
+        """Return the open calls that keep the choice's uploaded prompt and constraints on these workers.
+
+        If the caller cancels one, the next `send` uploads that input again.
+        """
         return [self._holds[input_id, worker.id].call for input_id, worker in self._needs(choice, workers)]
 
     def release(self) -> None:
-        """Cancel all the calls, so that the workers can drop the inputs."""
+        """Cancel all upload calls, so that the workers can free the uploaded prompts and constraints."""
         while self._holds:
             self._holds.popitem()[1].release()
 

@@ -1,4 +1,4 @@
-"""Makes the prefill and decode calls of one attempt, and merges their updates into one stream.
+"""Sends one sequence to its prefill and decode workers, and merges their updates into one stream.
 
 Both calls start at once, and the decode worker pulls the KV cache from the prefill worker. Each of them
 reports the first token, so the client gets it without waiting for the transfer, and a frozen prefill worker
@@ -32,7 +32,10 @@ from gateway.routing.router import Router
 
 @dataclass(frozen=True)
 class Migration:
-    """Describes a sequence whose KV cache a draining worker holds for transfer while `call` stays open."""
+    """Describes a running sequence that must move off a worker that is shutting down.
+
+    That worker keeps the sequence's KV cache, for another worker to pull, as long as `call` stays open.
+    """
 
     sequence_id: str
     source: Member
@@ -41,7 +44,11 @@ class Migration:
 
 
 class WorkerCall:
-    """Reads one prefill or decode call, and keeps its worker's load, its link and its span up to date."""
+    """Reads the updates of one streaming Prefill or Decode call.
+
+    While the call runs, this counts it in the worker's load and in the use of any link between zones, and
+    records a trace span for it.
+    """
 
     def __init__(
         self, worker: Member, start: Callable[[], Call], plan: RoutePlan, router: Router, trace: RequestTrace
@@ -76,7 +83,7 @@ class WorkerCall:
         return update
 
     def finish(self, error: Exception | None = None) -> None:
-        """Stop counting the call as load, and end its span. The call itself stays open."""
+        """Stop counting the call in the worker's load, and end its trace span. The gRPC call stays open."""
         self.is_exhausted = True
         self._transfer.close()
         self._accounting.close()
@@ -101,7 +108,7 @@ class WorkerCall:
 
 
 class AttemptCalls:
-    """Holds the open calls of one attempt at a choice. `close` cancels them."""
+    """Holds the open Prefill and Decode calls of one try at generating a sequence. `close` cancels them."""
 
     def __init__(self, router: Router, trace: RequestTrace) -> None:
         self._router, self._trace = router, trace
@@ -122,9 +129,11 @@ class AttemptCalls:
         holds: Sequence[Call],
         timeout: float | None,
     ) -> None:
-        """Send the sequence to the plan's workers. The decode worker pulls its KV cache from `kv_source`.
+        """Start the Prefill call, the Decode call, or both, on the workers that `plan` names.
 
-        `holds` are the calls by which services keep the sequence's images and shared inputs.
+        The decode worker pulls the KV cache from `kv_source`: the prefill worker, or the worker that the
+        sequence migrates from. `holds` are the open calls that keep the sequence's image embeddings and its
+        uploaded prompt and constraints available. `read` cancels them if a worker cannot get such an input.
         """
         router, self._sequence_id, self._holds = self._router, sequence.id, holds
         if plan.prefill:
@@ -144,9 +153,9 @@ class AttemptCalls:
             self._add(plan.decode, partial(decode, request, timeout=timeout), plan)
 
     async def read(self) -> SequenceUpdate | None:
-        """Return the next update from either worker, or None if one has asked for a migration.
+        """Return the next update from either worker, or None if a draining worker asks to move the sequence.
 
-        Raises AttemptError if a call fails in a way that a retry may mend, or if all streams have ended.
+        Raises AttemptError if a call fails in a way that a retry may fix, or if all streams have ended.
         """
         while self._reading:
             try:
@@ -176,7 +185,10 @@ class AttemptCalls:
         raise AttemptError("the workers ended their streams before the reply")
 
     def take_migration(self) -> Migration | None:
-        """Return the migration that a worker asked for, if any. The caller must then cancel its call."""
+        """Return the migration that a draining worker asked for, or None.
+
+        `close` then leaves the call to that worker open, so the caller must cancel `Migration.call` later.
+        """
         self._kept_open = self._migration.call if self._migration else None
         return self._migration
 
@@ -194,7 +206,7 @@ class AttemptCalls:
         self._reading.append(call)
 
     async def _first_with_update(self) -> WorkerCall:
-        """Read all calls concurrently, and return one whose read in `_reads` has finished."""
+        """Read all calls concurrently, and return the first to answer. Its result stays in `_reads`."""
         for call in self._reading:
             if call not in self._reads:
                 self._reads[call] = asyncio.create_task(call.read())

@@ -39,7 +39,10 @@ class CallLoad:
         load.free_at = max(load.free_at, time.monotonic()) + prefill_seconds
 
     def record(self, report: PrefillLoad, is_prompt_done: bool) -> None:
-        """Update the worker's speed and backlog from a report that came with this call's prefill."""
+        """Update the worker's prefill speed and backlog from the load report in one of this call's updates.
+
+        `is_prompt_done` says that the call has finished its prefill, and counts as decoding from here on.
+        """
         load, now = self._load, time.monotonic()
         if is_prompt_done and not self._is_replying:
             load.replies += 1
@@ -59,20 +62,21 @@ class CallLoad:
 
 
 class WorkerLoads:
-    """Holds the `WorkerLoad` of each of a revision's workers, in `of`, by worker id."""
+    """Tracks the load of each of a revision's workers. The attribute `of` maps worker ids to their loads."""
 
     def __init__(self) -> None:
         self.of: dict[str, WorkerLoad] = defaultdict(WorkerLoad)
         self._turns = itertools.count(1)
 
     def keep(self, ids: Collection[str]) -> None:
-        """Forget every worker whose id is not listed."""
+        """Forget the load of every worker whose id is not in `ids`."""
         for gone in self.of.keys() - ids:
             del self.of[gone]
 
     def busy(self, member: Member, prefill_seconds: float = 0) -> contextlib.closing[CallLoad]:
-        """Return a context manager that counts one call, whose prompt should take `prefill_seconds`.
+        """Count one call in the worker's load until the returned context manager exits.
 
-        Call this with no `await` after choosing the worker, or a burst of requests all choose the same one.
+        `prefill_seconds`, the expected time for the call's prompt, is added to the worker's backlog. Call
+        this with no `await` after picking the worker, or a burst of requests will all pick the same one.
         """
         return contextlib.closing(CallLoad(self.of[member.id], next(self._turns), prefill_seconds))

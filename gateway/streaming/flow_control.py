@@ -1,4 +1,4 @@
-"""Pauses a request's choices while their output cannot be used."""
+"""Pauses generation for a request whose client reads too slowly or whose tenant is over its quota."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,10 @@ class PausedError(Exception):
 
 
 class PauseGate:
-    """Keeps a request's choices off the workers, and out of the queue, while any reason to pause holds."""
+    """Pauses a request's generation while its client is behind, its quota is overdrawn, or it has ended.
+
+    A paused request's choices neither run on a worker nor wait in the queue.
+    """
 
     def __init__(self) -> None:
         self.reasons: set[PauseReason] = set()
@@ -25,7 +28,7 @@ class PauseGate:
 
     @property
     def is_idle(self) -> bool:
-        """Whether no choice is running or queued."""
+        """Whether none of the request's choices is running on a worker or waiting in the queue."""
         return self._interrupt.is_idle
 
     def add(self, reason: PauseReason) -> None:
@@ -43,7 +46,10 @@ class PauseGate:
 
     @contextlib.asynccontextmanager
     async def while_unpaused(self) -> AsyncIterator[None]:
-        """Wait until the request is not paused, then run the block. A new pause raises PausedError."""
+        """Wait until the request is not paused, then run the `async with` block.
+
+        If the request is paused again meanwhile, the block is interrupted with PausedError.
+        """
         while self.reasons:
             await self._unpaused.wait()
         async with self._interrupt.scope():

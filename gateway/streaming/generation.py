@@ -28,11 +28,12 @@ REPLAY_SLICE = 256
 
 
 class Generation:
-    """Buffers a request's output: the choices' coroutines `add` worker updates, and the API iterates.
+    """Implements a request's output stream: an async iterator over lists of deltas, which the API reads.
 
-    Each iteration returns all the deltas since the last one, so a slow reader costs fewer, larger writes.
-    During a long prefill, or while the request is throttled, it returns an empty list every second, so that
-    the API can report `progress` and keep the connection alive.
+    The coroutine of each choice (one of the request's `n` outputs) passes its workers' updates to `add`. Each
+    iteration returns all the deltas since the last one, so a slow reader costs fewer, larger writes. During a
+    long prefill, or while the request is throttled, an iteration returns an empty list every second, so that
+    the API can report progress and keep the connection alive.
     """
 
     def __init__(
@@ -75,7 +76,11 @@ class Generation:
 
     @property
     def route(self) -> str:
-        """The route taken, known from the first iteration on. It is "none" if a journal had all the reply."""
+        """How the prompt was computed: "split" (on a prefill worker) or "local" (on the decode worker).
+
+        The value is known from the first iteration on. It is "none" for a resumed stream that needed no
+        worker, because its whole reply was already saved.
+        """
         return self._context.route or "none"
 
     @property
@@ -103,7 +108,10 @@ class Generation:
         return self
 
     async def __anext__(self) -> list[Delta]:
-        """Return the unread deltas, or [] when a progress report is due. An error follows the last delta."""
+        """Wait for new deltas and return them all, or return [] when a progress report is due.
+
+        If the request has failed, its error is raised once all earlier deltas have been returned.
+        """
         self.check_not_stalled()
         self._last_read_at = None
         while not self._unread:
@@ -134,7 +142,7 @@ class Generation:
             raise _stall_error()
 
     async def _wait_until_progress_is_due(self) -> bool:
-        """Wait for the time of the next progress report. Return False if the stream changes before that."""
+        """Wait until the next progress report is due and return True, or return False if woken earlier."""
         self._progress_due_at = self._progress_due_at or time.monotonic() + PROGRESS_SECONDS
         try:
             async with asyncio.timeout_at(self._progress_due_at):
@@ -147,7 +155,7 @@ class Generation:
     # The choices' side.
 
     def is_unfinished(self, choice: Choice) -> bool:
-        """Return whether the choice still needs workers."""
+        """Return whether the choice still has tokens or a finish reason to be generated."""
         return choice.index in self._unfinished
 
     def add(self, choice: Choice, update: SequenceUpdate) -> None:
@@ -165,7 +173,7 @@ class Generation:
                     self.pause.add("backlog")
 
     async def replay_journal(self) -> None:
-        """Restore the choices of a resumed stream from its journal, as if workers had sent the tokens."""
+        """Restore a resumed stream's choices from the tokens saved in Redis, as if workers had sent them."""
         for number, entry in enumerate(self.journal.entries() if self.journal else (), 1):
             choice = self.choices[entry.index]
             for part in self.position.split(choice, entry.update):
@@ -174,7 +182,10 @@ class Generation:
                 await asyncio.sleep(0)
 
     def _absorb(self, choice: Choice, update: SequenceUpdate) -> Delta | None:
-        """Return the delta that an update adds to a choice, and buffer it unless the client has it."""
+        """Apply an update to a choice, and return the resulting delta, or None if there is nothing new.
+
+        The delta is also buffered for the reader, unless the client received it on an earlier connection.
+        """
         if choice.finish_reason or not (delta := choice.absorb(update)):
             return None
         self.num_generated_tokens += len(delta.token_ids)
@@ -206,14 +217,20 @@ class Generation:
         self.pause.remove("quota")
 
     def fail(self, error: Exception) -> None:
-        """Stop the choices for good. The reader gets the deltas so far, and then the first such error."""
+        """Stop generating for good. The reader gets the buffered deltas, and then `error` is raised to it.
+
+        Only the first call has any effect.
+        """
         if "ended" not in self.pause.reasons:
             self.pause.add("ended")
             self._error = error
             self._changed.set()
 
     async def keep_journal_alive(self, journal: Journal) -> None:
-        """Renew a begun stream's journal at intervals. Fail the stream if another connection resumes it."""
+        """Periodically save a resumable stream's record in Redis, so that it does not expire during a lull.
+
+        Runs until cancelled. If another connection has resumed the stream, this fails the stream and returns.
+        """
         try:
             while True:
                 await asyncio.sleep(RENEW_SECONDS)
@@ -223,7 +240,7 @@ class Generation:
             self.fail(error)
 
     async def end_if_unread(self) -> None:
-        """End the request once its reader has stayed away for STALL_SECONDS."""
+        """Run in the background, and end the request if its output is left unread for STALL_SECONDS."""
         seconds = STALL_SECONDS
         while seconds > 0:
             await asyncio.sleep(seconds)
@@ -232,7 +249,7 @@ class Generation:
         self._context.close(_stall_error())
 
     def close(self) -> None:
-        """Record the request's totals in its trace, once it has ended."""
+        """Mark the request as ended, and record its route and token counts in its trace."""
         self.pause.add("ended")
         self._error = None  # Its traceback would keep the request in memory.
         self._context.trace.record_reply(self.route, self.choices, self.usage())

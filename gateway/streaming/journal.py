@@ -1,9 +1,10 @@
 """Stores each resumable stream in Redis as a journal: the request's body, and the tokens of its reply.
 
-The gateway that resumes a stream rebuilds everything else, including the text, from those two. A journal is
-one Redis list: the writer's epoch, a JournalHead, and then JournalEntry messages. All but the epoch are
-encrypted. Resuming raises the epoch, which stops the previous writer. A random fraction in the epoch decides
-between two connections that resume at once.
+The gateway that resumes a stream rebuilds everything else, including the text, from the body and the tokens.
+A journal is one Redis list: an epoch number that identifies the current writer, a JournalHead, and then
+JournalEntry messages. All but the epoch are encrypted. Resuming increases the epoch, so that the previous
+writer's appends are refused. A random fraction in the epoch decides between two connections that resume at
+once.
 """
 
 import asyncio
@@ -59,7 +60,7 @@ return redis.call('EXPIRE', key, ARGV[3])
 
 
 class Journals:
-    """Creates the journals of new resumable streams, and loads those of streams that are resumed."""
+    """Creates and loads journals: the records in Redis from which a client can resume a broken stream."""
 
     def __init__(self, node: Node, lifetime: int) -> None:
         self.node = node
@@ -67,15 +68,16 @@ class Journals:
         self.append = node.redis.register_script(_APPEND)
 
     def begin(self, tenant: str, form: str, body: bytes) -> "Journal":
-        """Return a journal for a new request. `form` names the API that can parse `body`. Nothing is saved
-        yet.
+        """Create the record from which a new stream can later be resumed. Nothing is written to Redis yet.
+
+        `body` is the serialized request, and `form` names the API that can parse it.
         """
         request_id = secrets.token_hex(12)
         head = JournalHead(version=VERSION, form=form, body=body, created=int(time.time()))
         return Journal(self, request_id, self._key(tenant, request_id), head, epoch=1, entries=[])
 
     async def find(self, tenant: str, request_id: str) -> "Journal":
-        """Load a stream's journal from Redis in order to resume it. Raises NotFoundError if there is none.
+        """Load a stream's saved request and tokens from Redis to resume it, or raise NotFoundError.
 
         The tenant is part of the Redis key, so another tenant's stream looks the same as an expired one.
         """
@@ -111,9 +113,9 @@ class Journals:
 
 
 class Journal:
-    """Records one resumable stream's tokens, and writes them to Redis.
+    """Saves one stream's request and generated tokens in Redis, so that any gateway can resume the stream.
 
-    A copy of all entries stays in memory, so the stream goes on while Redis is away, and catches up later.
+    A copy of all entries stays in memory. If Redis is unreachable, the stream goes on and is saved later.
     """
 
     def __init__(
@@ -139,7 +141,7 @@ class Journal:
 
     @property
     def is_resumed(self) -> bool:
-        """Whether the journal was loaded from Redis, and not begun by this connection."""
+        """Whether this connection resumes an earlier stream, as opposed to having started the stream."""
         return self._epoch > 1
 
     @property
@@ -149,9 +151,10 @@ class Journal:
         return len(self.head.body) + sum(map(len, self._entries)) + overhead
 
     def bind(self, choices: Sequence[Choice], model: str, revision: str, max_model_len: int) -> None:
-        """Record how a new request was interpreted, or check that a resumed one is interpreted the same.
+        """Record a new stream's seed, model, revision and context length, and a digest of its inputs.
 
-        Raises RequestError if the prompts, sampling parameters or constraints differ from the first time.
+        For a resumed stream, compare the digest instead, and raise RequestError if the tokenized prompts,
+        sampling parameters or constraints differ from those of the original request.
         """
         digest = hashlib.sha256(choices[0].sampling.SerializeToString(deterministic=True))
         digest.update(choices[0].constraints.message.SerializeToString(deterministic=True))
@@ -186,9 +189,9 @@ class Journal:
         self._entries.append(JournalEntry(index=delta.index, update=update).SerializeToString())
 
     async def save(self) -> None:
-        """Write the new entries to Redis, unless Redis is away or an earlier write is still under way.
+        """Write the new entries to Redis, unless Redis is unreachable or an earlier write is still running.
 
-        A slow write is left to finish in the background, and the stream goes on ahead of it. Raises
+        A slow write finishes in the background, and this returns without waiting for it. Raises
         UnavailableError once another connection has resumed the stream.
         """
         self.has_been_saved = True

@@ -1,4 +1,4 @@
-"""Encrypts journals, so that access to Redis is not enough to read a prompt or to forge a reply."""
+"""Encrypts the streams saved in Redis, so that access to Redis cannot reveal a prompt or forge a reply."""
 
 import os
 
@@ -10,10 +10,11 @@ NONCE_BYTES, TAG_BYTES = 12, 16
 
 
 class JournalCipher:
-    """Encrypts one journal's items with AES-GCM, under a key derived from the mesh token.
+    """Encrypts the items of one resumable stream's Redis list with AES-GCM.
 
-    The journal's Redis key and an item's position are authenticated too, so no item can be moved to
-    another place or to another tenant's journal.
+    The encryption key is derived from the mesh token, the secret that all services share. The list's Redis
+    key and an item's position are authenticated too, so no item can be moved to another position or to
+    another tenant's stream.
     """
 
     def __init__(self, mesh_token: str, redis_key: str) -> None:
@@ -25,5 +26,8 @@ class JournalCipher:
         return nonce + self._aes.encrypt(nonce, item, position.to_bytes(8))
 
     def decrypt(self, position: int, stored: bytes) -> bytes:
-        """Return the item. Raises InvalidTag or ValueError unless `encrypt` made it for this position."""
+        """Return the plaintext of the item that is stored at this position of the Redis list.
+
+        Raises InvalidTag or ValueError unless `encrypt` made the item for the same stream and position.
+        """
         return self._aes.decrypt(stored[:NONCE_BYTES], stored[NONCE_BYTES:], position.to_bytes(8))

@@ -17,7 +17,10 @@ from gateway.streaming.stops import StopMatcher, StopTokens
 
 @dataclass(slots=True)
 class Delta:
-    """Holds what one update added to a choice. GenerateResponse in inference.proto explains the fields."""
+    """Holds the new tokens, text, reasoning and tool calls that one worker update added to an output.
+
+    GenerateResponse in inference.proto explains the fields.
+    """
 
     index: int
     offset: int
@@ -59,8 +62,8 @@ def _one_for_each_call(pieces: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
 class Choice:
     """Holds the state of one of a request's `n` outputs, and detokenizes and parses its tokens.
 
-    The state lives in the gateway, so it outlasts any attempt on a worker. A token that two workers report is
-    taken once.
+    The state lives in the gateway, so it survives the failure of a worker. A token that two workers report is
+    added only once.
     """
 
     def __init__(
@@ -77,8 +80,9 @@ class Choice:
     ) -> None:
         """Create a choice with no tokens yet.
 
-        `expected` says what reasoning and tool calls to parse out. Without it, the whole reply is plain text.
-        The stop strings in `stops` are looked for only in the text.
+        `expected` says which reasoning and tool calls to parse out of the reply. Without it, the whole reply
+        is plain text. The stop strings in `stops` are looked for only in the plain text, and not in reasoning
+        or tool calls.
         """
         self.index = sampling.choice
         self.prompt = prompt
@@ -209,6 +213,9 @@ class Choice:
             self.finish_reason = "stop"
 
     def _call_id(self) -> str:
-        """Return the next tool call's id, which is the same after a resumption but differs between turns."""
+        """Return an id for the next tool call, derived from the prompt, the seed and the call's position.
+
+        So a resumed stream repeats the same ids, while each turn of a chat gets different ones.
+        """
         identity = f"{self.sampling.seed} {self.sampling.choice} {self._calls}"
         return "call_" + hashlib.sha256(self.prompt.digest() + identity.encode()).hexdigest()[:24]

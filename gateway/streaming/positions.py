@@ -13,10 +13,11 @@ from gateway.streaming.output_processor import Choice, Delta
 
 @dataclass
 class StreamPosition:
-    """Records how much of each choice a client has received.
+    """Records how much of each of a request's outputs (choices) the client has received, for resuming.
 
-    It counts tokens for each choice, and not events, since a reply is cut into deltas differently in each
-    run. `finished` has the indexes of the choices whose finish reason the client has.
+    `offsets` has the number of received tokens of each choice. Tokens are counted, and not events, since a
+    reply is cut into deltas differently in each run. `finished` has the indexes of the choices whose finish
+    reason the client has received.
     """
 
     offsets: list[int]
@@ -28,9 +29,11 @@ class StreamPosition:
 
     @classmethod
     def from_event_id(cls, text: str) -> Self:
-        """Parse an event id, which has each choice's count of tokens and perhaps a letter: "12.7f".
+        """Parse the id of a server-sent event, such as "12.7f", into the position that it stands for.
 
-        `r` means that only the role has come, `t` that all the text has, and `f` the finish reason too.
+        The id has each choice's number of received tokens, separated by dots. A letter may follow a number:
+        `r` if the client has only the chunk with the role, `t` if it has all the text but no finish reason,
+        and `f` if it has the finish reason too.
         """
         parts = text.split(".") if text else []
         if not all(re.fullmatch("[0-9]{1,10}[tf]?|0r", part) for part in parts):
@@ -39,7 +42,7 @@ class StreamPosition:
         return cls([int(part.rstrip("frt")) for part in parts], *marked)
 
     def event_id(self) -> str:
-        """Return the text that `from_event_id` parses."""
+        """Encode this position as the id of a server-sent event, such as "12.7f". See `from_event_id`."""
         letters = (
             dict.fromkeys(self.role_only, "r")
             | dict.fromkeys(self.reason_missing, "t")
@@ -48,7 +51,11 @@ class StreamPosition:
         return ".".join(f"{offset}{letters.get(index, '')}" for index, offset in enumerate(self.offsets))
 
     def checked_against(self, choices: Sequence[Choice]) -> "StreamPosition":
-        """Return a copy with an offset for each choice. Raises RequestError if it does not fit them."""
+        """Validate this position against a request's choices, and return a copy with an offset for each.
+
+        Empty offsets become zeros. Raises RequestError if the number of offsets is wrong, or if an offset
+        exceeds its choice's `max_tokens`.
+        """
         offsets = self.offsets or [0] * len(choices)
         if len(offsets) != len(choices) or not self.finished <= set(range(len(choices))):
             raise RequestError(f"The stream has {len(choices)} choices. Give one offset for each, or none.")
@@ -63,7 +70,11 @@ class StreamPosition:
         )
 
     def split(self, choice: Choice, update: SequenceUpdate) -> Iterable[SequenceUpdate]:
-        """Return the update as parts to apply in turn, so that no delta mixes received and new tokens."""
+        """Return the updates to apply in place of `update`, so that no delta mixes received and new tokens.
+
+        If the client already has the update's first tokens, the result is a copy with only those tokens, and
+        then the whole update. Otherwise it is the update alone.
+        """
         offset = self.offsets[choice.index]
         if not len(choice.token_ids) < offset <= update.offset + len(update.token_ids):
             return (update,)

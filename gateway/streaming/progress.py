@@ -14,7 +14,10 @@ class PrefillProgress:
         self.num_computed_tokens: dict[int, int] = {}  # By choice index. A choice leaves at its next delta.
 
     def report(self) -> Progress:
-        """Return the computed and total tokens of all prompts. Each counts by its furthest choice."""
+        """Return how many prompt tokens have been computed, and the total, summed over the request's prompts.
+
+        A prompt with several choices counts once, with the progress of the choice that is furthest along.
+        """
         progress = Progress()
         for first in range(0, len(self._choices), self._n):
             length = len(self._choices[first].prompt.token_ids)

@@ -13,7 +13,10 @@ _WITHOUT_PLACEHOLDERS = dict.fromkeys(PLACEHOLDERS)
 
 @dataclass(frozen=True)
 class StopTokens:
-    """Holds the stops that the gateway finds by token id, because a reply's text does not show them."""
+    """Holds the stop conditions that involve special tokens, which the gateway must match by token id.
+
+    Searching the reply's text would miss them, because special tokens are left out of that text.
+    """
 
     # The tokens that end a reply, each with the stop string to report. None is for `stop_token_ids`.
     ending: Mapping[int, str | None] = field(default_factory=dict)
@@ -38,7 +41,12 @@ class StopTokenFinder:
     def find(
         self, stops: Sequence[str], stop_token_ids: Collection[int], *, calls_are_enforced: bool
     ) -> StopTokens:
-        """Return the StopTokens for these stop strings, and for token ids that workers will not stop at."""
+        """Work out which token ids the gateway must watch for, to honour a request's stop conditions.
+
+        A string in `stops` may be a special token or contain some. `stop_token_ids` are the stop tokens that
+        the workers will not stop at themselves. `calls_are_enforced` says that a grammar enforces tool calls,
+        in which case stop tokens are ignored inside a call.
+        """
         ending: dict[int, str | None] = dict.fromkeys(stop_token_ids)
         placeholders: dict[int, str] = {}
         patterns = {}
@@ -62,7 +70,11 @@ class StopMatcher:
     """Finds the first stop string in a text that arrives in pieces, holding back text that may begin one."""
 
     def __init__(self, stops: Sequence[str], patterns: Mapping[str, str]) -> None:
-        """Look for `stops` and for `StopTokens.patterns`, whose placeholders are left out of the output."""
+        """Prepare to search for the strings in `stops`, and for stop strings that contain special tokens.
+
+        `patterns` has the latter, keyed by their text with a placeholder character for each special token.
+        Placeholders in the incoming text are matched, but are left out of the returned text.
+        """
         self._stops = {stop: stop for stop in stops if stop} | dict(patterns)
         self._has_placeholders = bool(patterns)
         self._held = ""  # The end of the text, which may yet turn out to begin a stop string.
@@ -71,7 +83,10 @@ class StopMatcher:
         self.found: str | None = None
 
     def add(self, piece: str) -> str:
-        """Take the next piece, and return the text that is now certain to come before any stop string."""
+        """Append a piece of text, and return the text that is now safe to send to the client.
+
+        If a stop string is complete, this sets `found` and returns only the text before the stop string.
+        """
         if not self._stops:
             return piece
         text, candidates = self._held + piece, list(zip(self._stops, self._starts, strict=True))
@@ -86,7 +101,10 @@ class StopMatcher:
         return self._visible(text[:certain])
 
     def release(self) -> str:
-        """Return the text that was held back, when no more text can complete a stop string."""
+        """Return and clear the text that was held back as a possible start of a stop string.
+
+        Call this when no further text can complete a stop string, as at the end of the reply.
+        """
         held, self._held, self._starts = self._held, "", [0] * len(self._stops)
         return self._visible(held)
 
