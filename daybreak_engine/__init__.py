@@ -2,7 +2,7 @@
 
 A request passes down through these parts:
 
-- `worker/` puts an engine on the mesh: gRPC calls, the engine thread and KV transfer.
+- `worker/` serves an engine over gRPC, runs it on its own thread, and transfers KV between workers.
 - `engine.py` is the step loop: schedule, run the model, update the requests.
 - `scheduler/` decides which requests run and which KV cache pages they use. It imports no torch.
 - `runner/` turns a scheduled batch into tensors, runs the forward pass and samples.

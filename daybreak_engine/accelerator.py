@@ -52,7 +52,10 @@ class Accelerator:
         return int(self.runtime.max_memory_reserved(self._index))
 
     def measure(self, steps: Callable[[], None]) -> DeviceMemory:
-        """Run `steps` as a profile run, and return the device's memory figures, including what steps need."""
+        """Call `steps`, which runs dummy forward passes, and return the device's memory figures.
+
+        The result includes the extra memory that running steps need, judged by the peak during the call.
+        """
         runtime, index = self.runtime, self._index
         runtime.empty_cache()
         runtime.reset_peak_memory_stats(index)

@@ -38,13 +38,15 @@ def accelerator_candidates(settings: Settings) -> list[Device]:
 
 
 def resolve_device(settings: Settings) -> Settings:
-    """Replace `auto` with the first accelerator that passes its start-up probe, or else with `cpu`.
+    """Return the settings with `--device auto` replaced by the first working accelerator, or by `cpu`.
 
-    A command calls this once, so that its checks, its workers and their restarts all use one device. The
-    probe runs in a child process, which gives back the device's memory and may crash or hang harmlessly.
+    An accelerator works if it passes a short test, the probe. The probe runs in a child process, which gives
+    back the device's memory and may crash or hang harmlessly. A command calls this function once, so that its
+    checks, its workers and their restarts all use one device.
 
-    A worker that joins others, with --role or --nnodes, fails instead of falling back. On the CPU it would
-    get another default scheme, and a gateway uses only workers whose schemes agree.
+    With --role or --nnodes, a failed probe raises SetupError instead of falling back to the CPU. Such a
+    worker runs together with other processes. On the CPU it would get another default quantization scheme,
+    and a gateway uses only workers whose schemes agree.
     """
     if settings.device != "auto" or settings.backend or settings.role in ("gateway", "kvstore"):
         return settings
@@ -63,10 +65,11 @@ def resolve_device(settings: Settings) -> Settings:
 
 
 def _without_default_split(settings: Settings) -> Settings:
-    """Turn off disaggregated prefill on an accelerator, unless the user asked for it.
+    """Return the settings with disaggregated prefill turned off, unless the user asked for it.
 
-    The workers of one command all use the same accelerators, however many the host has. A separate prefill
-    worker would load the weights twice there, and halve each worker's memory.
+    This is the default on accelerators. All the workers that one `daybreak serve` starts use the same
+    accelerators, so a separate prefill worker would load a second copy of the weights onto them, and halve
+    each worker's memory.
     """
     if settings.prefill is None and settings.role is None and settings.route != "split":
         return replace(settings, prefill=0)
@@ -74,7 +77,7 @@ def _without_default_split(settings: Settings) -> Settings:
 
 
 def _probe_in_child(settings: Settings) -> str | None:
-    """Return why the settings' device cannot be used, or None if it can."""
+    """Test `settings.device` in a child process, and return the error message, or None if it works."""
     encoded = encode_settings(settings)
     try:
         child = subprocess.run(

@@ -12,7 +12,7 @@ Each `EngineCore.step` has three stages:
 
 With pipeline parallelism, up to `Runner.depth` steps are in flight, and stage 3 handles the oldest.
 
-The engine is synchronous and knows neither torch nor the network. One thread owns it: in a worker, the engine
+The engine is synchronous, and uses neither torch nor the network. One thread owns it: in a worker, the engine
 thread that `worker.engine_loop` drives. Offline tools call `EngineCore.generate` instead.
 """
 
@@ -152,8 +152,9 @@ class EngineCore:
     def add(self, request: Request, *, load_kv: bool = False) -> None:
         """Put a prepared request in the scheduler's waiting queue.
 
-        With `load_kv`, the request does not run when it is admitted. It keeps its pages in status LOADING_KV
-        while the caller fills them with `load_block`, until `finish_transfer`, `end_load` or `unload`.
+        Set `load_kv` if the request's KV will come from another worker or from storage. On admission the
+        request then gets its pages but does not run. It stays in status LOADING_KV while the caller fills the
+        pages with `load_block`, until the caller calls `finish_transfer`, `end_load` or `unload`.
         """
         request.loads_kv = load_kv
         self.scheduler.add(request)
@@ -167,20 +168,25 @@ class EngineCore:
     # abort, when the request's pages belong to another request.
 
     def load_block(self, request: Request, data: bytes | memoryview) -> None:
-        """Write a received KV block into the request's pages, as its next full block."""
+        """Write a KV block that was received from elsewhere into the request's next unfilled block."""
         if request.status is RequestStatus.LOADING_KV:
             self.kv_cache_manager.write_block(request, data)
             self.scheduler.on_progress(request)
 
     def load_state_checkpoint(self, request: Request, key: bytes, data: bytes | memoryview) -> None:
-        """Cache a received checkpoint of the recurrent state that follows the block `key`."""
+        """Add a received copy of a model's recurrent state to the prefix cache.
+
+        `data` is the state at the end of the KV block whose hash is `key`. `request` is the request that is
+        loading this prefix.
+        """
         if request.status is RequestStatus.LOADING_KV:
             self.kv_cache_manager.write_state_checkpoint(request, key, data)
 
     def finish_transfer(self, request: Request, tail: KVTail, token: int) -> None:
         """Complete a KV transfer, and start decoding from `token`, which the sending engine sampled.
 
-        All full blocks must have been loaded. `tail` holds the rest of the state.
+        All full blocks must have been loaded. `tail` holds the last, partial KV block and any recurrent
+        state.
         """
         if request.status is RequestStatus.LOADING_KV:
             self.kv_cache_manager.write_tail(request, tail)
@@ -189,7 +195,7 @@ class EngineCore:
             self.scheduler.set_status(request, RequestStatus.RUNNING)
 
     def unload(self, request: Request) -> None:
-        """Free a loading request's pages and set it back to NEW, so that it can be added again.
+        """Cancel a request's KV load: free its pages, and reset it to NEW so that it can be added again.
 
         The blocks that it received stay in the prefix cache.
         """
@@ -250,7 +256,10 @@ class EngineCore:
         return batch
 
     def _propose_drafts(self, request: Request, budget: int) -> Sequence[int]:
-        """Return at most `budget` draft tokens for a decoding request, and reserve KV space for them."""
+        """Return at most `budget` speculative draft tokens for a request, and reserve KV space for them.
+
+        The result is empty unless speculative decoding is on and the request is decoding.
+        """
         is_decoding = (
             request.num_computed_tokens == request.num_tokens - 1
             and request.num_output_tokens
@@ -272,7 +281,7 @@ class EngineCore:
     def _scheduled_request(
         self, request: Request, num_tokens: int, draft_tokens: Sequence[int]
     ) -> ScheduledRequest:
-        """Describe to the runner the request's next `num_tokens` tokens, followed by its draft tokens."""
+        """Build the runner's input for the request's next `num_tokens` tokens, followed by `draft_tokens`."""
         start, end = request.num_computed_tokens, request.num_computed_tokens + num_tokens + len(draft_tokens)
         sample = end >= request.num_tokens and self._remaining_tokens(request) > 0
         return ScheduledRequest(
@@ -312,7 +321,11 @@ class EngineCore:
     def _update_from_output(
         self, request: Request, scheduled: ScheduledRequest, output: RunnerOutput
     ) -> EngineCoreOutput:
-        """Apply the runner's output for one request to its state, and return what to report to the caller."""
+        """Update a request with the runner's output for one step, and return the output for the caller.
+
+        This appends the sampled tokens, rolls back rejected draft tokens, caches new full blocks, and
+        finishes the request if it has reached a stop condition.
+        """
         if scheduled.sample and not output.tokens:
             fault = scheduled.grammar_bitmask and scheduled.grammar_bitmask.exception()
             error = RuntimeError(fault) if fault else FloatingPointError("its logits are not finite")
@@ -342,6 +355,8 @@ class EngineCore:
             self.kv_cache_manager.mark_computed(request, update.num_computed_tokens)
             self.scheduler.on_progress(request)
         if update.finish_reason:
+            # A normal completion needs the same clean-up as a cancellation: `abort` only marks the request
+            # FINISHED and frees its pages. The caller learns the finish reason from `update`.
             self.abort(request)
         elif request.hold_for_transfer and update.token_ids and not scheduled.num_draft_tokens:
             # A transfer carries exactly one token. So if a drain asked for the hold while draft tokens

@@ -35,7 +35,7 @@ class Numerics:
         return 8 if self.scheme in ("w8a8", "w4a8") else 16
 
     def stored(self, layout: StateLayout) -> StateLayout:
-        """Return the state layout as the cache stores it: in int8 with scales if the KV cache is int8."""
+        """Return the KV cache's `layout`, converted to int8 with scales if --kv-cache-dtype is int8."""
         return layout.in_int8() if self.int8_kv else layout
 
 

@@ -22,20 +22,20 @@ _kernel_counters: set[Callable[[], int]] = set()
 
 
 def register_kernel_counter(counter: Callable[[], int]) -> None:
-    """Add a backend's counter to `kernel_progress`.
+    """Register a backend's progress counter, by which the watchdog tells a slow step from a hung one.
 
-    The counter must grow while the backend's kernels compute.
+    `counter()` must grow while the backend's kernels compute. `kernel_progress` sums all the counters.
     """
     _kernel_counters.add(counter)
 
 
 def kernel_progress() -> int:
-    """Return a number that grows while this process's kernels compute."""
+    """Return a counter that grows while this process's kernels compute, so the watchdog can detect a hang."""
     return sum(counter() for counter in tuple(_kernel_counters))
 
 
 def step_timeout(settings: Settings, device: str) -> int:
-    """Return the seconds for which a step on `device` may make no progress."""
+    """Return how many seconds a step may go without progress before the watchdog ends the process."""
     reports_progress = device == "cpu" and settings.backend in (None, "cpu")
     default = DEFAULT_CPU_TIMEOUT_SECONDS if reports_progress else DEFAULT_TIMEOUT_SECONDS
     return settings.step_timeout or default

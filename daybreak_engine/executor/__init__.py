@@ -1,7 +1,8 @@
 """Runs a worker's model in several rank processes. The worker process keeps the scheduler, and no weights.
 
-- In the worker, `replica` presents ranks to the engine as one runner, and `lockstep` aligns the steps of
-  replicas that share experts. `world` starts the ranks' `processes` and watches them.
+- In the worker, `replica` presents the ranks of one data-parallel replica to the engine as one runner, and
+  `lockstep` aligns the steps of replicas under expert parallelism. `world` starts the ranks with `processes`,
+  and detects their failures.
 - Commands travel over a `rank_socket`, and `step_messages` encodes the steps.
 - In each rank's process, `rank` executes the commands on a `shard` of the model.
 """

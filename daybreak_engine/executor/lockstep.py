@@ -20,10 +20,11 @@ class _Entry:
 
 
 class Lockstep:
-    """Groups the replicas' steps into rounds.
+    """Makes data-parallel replicas start their steps at the same time, in rounds.
 
-    In a round, every rank either runs its replica's step, or only computes its experts for the other
-    replicas.
+    Under expert parallelism, each replica's step needs the MoE experts on the other replicas' ranks. So all
+    ranks take part in every round. The ranks of a replica that has no step only compute their experts for the
+    other replicas' tokens.
     """
 
     def __init__(self, world: World) -> None:
@@ -34,9 +35,10 @@ class Lockstep:
         self._recent_replicas: deque[set[int]] = deque(maxlen=2)
 
     def enter(self, replica: int, send: Callable[[], Future[Message]]) -> Future[Message]:
-        """Submit a replica's step, block until its round starts, and return the future of its result.
+        """Wait until the replicas start their next steps together, and return a future of this step's result.
 
-        Each replica calls this from its own engine thread. `send` sends the step to that replica's ranks.
+        Each data-parallel replica calls this from its own engine thread, with its index as `replica`. `send`
+        sends the step to that replica's ranks, and is called when the round of steps starts.
         """
         with self._changed:
             entry = self._entries[replica] = _Entry(send)

@@ -25,7 +25,8 @@ DRAIN_MARGIN_SECONDS = 5  # The first host may receive its own SIGTERM later tha
 class RankProcesses:
     """Starts a process for each of this host's ranks.
 
-    A rank exits when its standard input closes, so none outlives this process, however that ends.
+    A rank exits when its standard input closes, so no rank outlives this process, even if this process is
+    killed.
     """
 
     def __init__(self, settings: Settings, port: int, token: str) -> None:
@@ -49,9 +50,9 @@ class RankProcesses:
         return next((rank for rank, process in self._processes.items() if process.poll() is not None), None)
 
     def stop(self) -> None:
-        """Kill all the ranks, and wait for them.
+        """Send SIGKILL to all of this host's rank processes, and wait for them to exit.
 
-        They have nothing to save, and a frozen one would ignore any other signal.
+        Ranks have nothing to save, and a frozen rank would ignore any other signal.
         """
         for process in self._processes.values():
             process.kill()
@@ -60,10 +61,12 @@ class RankProcesses:
 
 
 def serve_ranks(settings: Settings) -> NoReturn:
-    """Run this host's ranks until one exits. This is all that a host with --node-rank above 0 does.
+    """Start this host's rank processes, and wait until one of them exits.
 
-    A supervisor sends SIGTERM to all of a worker's hosts at once, but the first host needs these ranks while
-    it drains. So the first SIGTERM only starts the drain timeout.
+    This is the main function of every host but the first (--node-rank above 0) of a multi-host worker.
+
+    A supervisor sends SIGTERM to all of a worker's hosts at once, but the first host needs these ranks to
+    finish its requests. So after the first SIGTERM the ranks keep running, for up to the drain timeout.
     """
     deadline = math.inf
 

@@ -1,4 +1,4 @@
-"""Runs one rank's process, which executes its worker's commands.
+"""Implements the process of one rank, which runs a shard of the model on commands from the worker process.
 
 It starts as `python -m daybreak_engine.executor.rank N`.
 
@@ -59,7 +59,7 @@ class Rank:
         self._bitmask_numbers = count()
 
     def serve(self, settings: Settings, rank: int) -> None:
-        """Greet the worker, load this rank's shard, and execute commands until the process exits."""
+        """Send the handshake to the worker, load this rank's shard, and execute commands for ever."""
         family = socket.AF_INET6 if ":" in self._socket.local_host else socket.AF_INET
         listener = socket.create_server((settings.master_addr, 0), family=family) if rank == 0 else None
         store_port = listener.getsockname()[1] if listener else None
@@ -84,9 +84,10 @@ class Rank:
             shard.assist()
 
     def _listen(self) -> None:
-        """Receive the worker's messages, and queue steps and writes for the main thread.
+        """Receive the worker's messages, and queue steps and KV cache writes for the main thread.
 
-        Pings, grammar bitmasks and reads do not wait for steps, but a read does wait for earlier writes.
+        Pings, grammar bitmasks and KV cache reads are handled at once, even during a step. A KV cache read
+        waits only for the KV cache writes that arrived before it.
         """
         timeout = None  # The worker sends nothing until every host has connected.
         while message := self._socket.receive(timeout):

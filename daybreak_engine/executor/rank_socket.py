@@ -47,7 +47,7 @@ _SHARED_SETTINGS = (
 class RankSocket:
     """Sends and receives messages on a TCP connection, after both ends have proved that they know `token`.
 
-    Any thread may send, and one may receive. Nothing is ever pickled.
+    Any thread may send, but only one thread may receive. Nothing is ever pickled.
     """
 
     def __init__(self, connected: socket.socket, token: str, *, is_worker: bool) -> None:
@@ -105,7 +105,7 @@ def encode(message: Message) -> bytes:
 
 
 def decode(data: bytes) -> Message:
-    """Parse what `encode` made. The arrays are read-only views of `data`."""
+    """Deserialize a message that `encode` serialized. Its numpy arrays are read-only views of `data`."""
     start = data.index(b"\n") + 1
 
     def fetch(value: Message) -> Any:
@@ -119,7 +119,10 @@ def decode(data: bytes) -> Message:
 
 
 def handshake_settings(settings: Settings) -> Message:
-    """Return the protocol version and flags on which all hosts must agree, keyed by their names in errors."""
+    """Return the protocol version and the flags that must be equal on all hosts of one worker.
+
+    Each key is the name that an error message uses for the value, such as "--tensor-parallel-size".
+    """
     flags = {"--" + name.replace("_", "-"): getattr(settings, name) for name in _SHARED_SETTINGS}
     return {"the protocol version": VERSION} | flags
 

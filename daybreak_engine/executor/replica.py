@@ -25,8 +25,8 @@ from kvstore.keys import BLOCK_TOKENS
 class ReplicaRunner:
     """Implements `Runner` in the worker process, by forwarding each call to the ranks of one replica.
 
-    A block is assembled from the ranks' shards when read, and split among them when written. Each rank
-    executes commands in order, so a write needs no answer, and a freed page may be reused at once.
+    Each rank holds a shard of every KV block. Reading a block joins the shards, and writing one splits it.
+    Each rank executes commands in order, so a write needs no answer, and a freed page may be reused at once.
     """
 
     def __init__(self, world: World, replica: int, lockstep: Lockstep | None) -> None:
@@ -52,7 +52,11 @@ class ReplicaRunner:
         return sum(self.world.waited[rank] for rank in self._ranks) / len(self._ranks)
 
     def progress(self) -> int:
-        """Return a number that grows while any rank that this replica's step may wait for computes."""
+        """Return a counter that grows while this replica's ranks compute, so the watchdog can detect a hang.
+
+        With expert parallelism across replicas, a step also waits for the other replicas' ranks, so their
+        work counts too.
+        """
         ranks = range(self.world.config.world_size) if self._lockstep else self._ranks
         return sum(self.world.progress[rank] for rank in ranks)
 
@@ -118,9 +122,11 @@ class ReplicaRunner:
         return results
 
     def _send_bitmask(self, number: int, grammar_bitmask: Future[GrammarBitmask]) -> None:
-        """Send a finished grammar bitmask to the sampling rank, which numbers bitmasks in the same order.
+        """Send a request's finished grammar bitmask to the rank that samples.
 
-        If computing it failed, send no rows, so that the rank does not wait for ever.
+        `number` identifies the request: the worker and the rank both count the requests that need a bitmask,
+        in the order of the step messages. If computing the bitmask failed, an empty one is sent, so that the
+        rank does not wait for ever.
         """
         rows = np.empty((0, 0), np.uint8) if grammar_bitmask.exception() else grammar_bitmask.result()
         self.world.tell(self._sampler, {"do": "grammar_bitmask", "number": number, "rows": rows})
@@ -152,15 +158,21 @@ class ReplicaRunner:
                 self.world.tell(rank, {"do": method, "arguments": arguments})
 
     def _ranks_holding(self, block: int) -> tuple[list[int], int]:
-        """Return the ranks that hold a page's `block`-th block, and its index in their part of the page."""
+        """Return the ranks that store a page's `block`-th KV block, and the block's index on those ranks.
+
+        Decode context parallelism divides each page's blocks among the ranks. Without it, the result is all
+        the replica's ranks, and `block` unchanged.
+        """
         width = self.world.config.dcp_size
         turn, block = divmod(block, self.page_tokens // width // BLOCK_TOKENS)
         return self._ranks[turn::width], block
 
     def _read(self, ranks: list[int], kind: str, arguments: list[int], size: int, scale: int) -> bytes:
-        """Assemble a stored block or slot of `size * scale` bytes from the ranks' shards.
+        """Read a KV block or a recurrent state from `ranks`, and join their shards into one byte string.
 
-        A part that is replicated on several ranks is read from the first.
+        `kind` is "block" or "slot", and `arguments` go to each rank's `read_block` or `read_slot`. For a
+        block, `size` is the bytes per token and `scale` the number of tokens. For a slot, `size` is its bytes
+        and `scale` is 1. A shard that several ranks hold is taken from the first of them.
         """
         stored, asked, covered = bytearray(size * scale), [], set[int]()
         for rank in ranks:
@@ -178,9 +190,10 @@ class ReplicaRunner:
     def _write(
         self, ranks: list[int], kind: str, arguments: list[int], data: bytes | memoryview, scale: int
     ) -> None:
-        """Send each rank its shard of a stored block or slot.
+        """Split `data`, a KV block or a recurrent state, into shards, and send each of `ranks` its shard.
 
-        `scale` is the block's tokens, or 1 for a slot.
+        `kind` is "block" or "slot", and `arguments` go to each rank's `write_block` or `write_slot`. `scale`
+        is the number of tokens in a block, or 1 for a slot.
         """
         stored = np.frombuffer(data, np.uint8)
         for rank in ranks:

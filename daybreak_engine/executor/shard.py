@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 class Shard:
     """Holds one rank's model runner, with its shard of the weights and of the KV cache.
 
-    Construction joins the other ranks, and blocks until all have loaded their weights.
+    The constructor sets up the process groups, and blocks until all ranks have loaded their weights.
     """
 
     def __init__(
@@ -65,9 +65,10 @@ class Shard:
         return self._waiting.seconds
 
     def usage(self) -> Message:
-        """Return this rank's `RunnerUsage` as a message.
+        """Return this rank's peak memory and the token count of each MoE expert, as a message.
 
-        The tensor-parallel ranks of a stage route tokens alike, so only the first reports expert counts.
+        The tensor-parallel ranks of a pipeline stage all route tokens to the same experts, so only the first
+        of them reports the counts.
         """
         usage = self.runner.usage()
         if self._loaded.placement.tensor.rank_in_group:
@@ -75,7 +76,7 @@ class Shard:
         return vars(usage)
 
     def info(self) -> Message:
-        """Return this rank's device, fingerprint, and KV cache sizes and layout, for the worker."""
+        """Return this rank's device, model fingerprint and KV cache layout, as a message for the worker."""
         runner, state = self.runner, self._loaded.state
         whole = self._loaded.numerics.stored(self._model.architecture.state)
         names = ("device", "backend", "fallbacks", "page_tokens", "num_pages", "num_slots")
@@ -88,9 +89,10 @@ class Shard:
         }
 
     def step(self, messages: list[Message]) -> list[Message]:
-        """Run a step from its encoded requests.
+        """Run one step on this rank. `messages` are the step's encoded `ScheduledRequest`s.
 
-        Return the encoded outputs on the sampling rank, and none on others.
+        The rank that samples returns one encoded `RunnerOutput` for each request. Other ranks return an empty
+        list.
         """
         scheduled_requests = list(map(read_scheduled_request, messages))
         if self._loaded.placement.samples:
@@ -101,10 +103,16 @@ class Shard:
         return []
 
     def assist(self) -> None:
-        """Compute this rank's experts for other replicas until their steps end, if replicas share experts."""
+        """Run this rank's MoE experts on other data-parallel replicas' tokens, until their steps have ended.
+
+        This does nothing unless expert parallelism spans the replicas.
+        """
         if exchange := self._loaded.placement.exchange:
             exchange.assist()
 
     def read(self, method: str, arguments: list[int]) -> NDArray[np.uint8]:
-        """Call the runner's `read_block` or `read_slot`, and return the bytes as an array."""
+        """Return this rank's shard of a KV block or a recurrent state, as an array of bytes.
+
+        `method` is "read_block" or "read_slot", the runner's method to call with `arguments`.
+        """
         return np.frombuffer(getattr(self.runner, method)(*arguments), np.uint8)

@@ -35,9 +35,10 @@ def merge_microbatches(microbatches: Sequence[RunnerOutput]) -> RunnerOutput:
 
 
 def write_scheduled_request(scheduled: ScheduledRequest, *, embeds: bool, samples: bool) -> Message:
-    """Encode a scheduled request for one rank, leaving out the tokens and settings that it will not read.
+    """Encode a scheduled request for one rank, leaving out the data that this rank does not need.
 
-    `embeds` says that the rank is in the first pipeline stage, and `samples` that it is the sampling rank.
+    Set `embeds` for a rank of the first pipeline stage, which needs the image embeddings. Set `samples` for
+    the rank that samples, which needs the logit bias, the stop tokens, and earlier tokens for the penalties.
     """
     params, first = scheduled.sampling, scheduled.start
     if samples and scheduled.sample and (params.presence_penalty or params.frequency_penalty):
@@ -61,16 +62,16 @@ def write_scheduled_request(scheduled: ScheduledRequest, *, embeds: bool, sample
         "tokens": [first, scheduled.tokens[first : scheduled.end + 1]],
         "sampling": vars(params) | sampling,
         "images": images,
-        "grammar_bitmask": samples
-        and scheduled.grammar_bitmask is not None,  # The bitmask follows in a message of its own.
+        # Only a flag. The bitmask follows in a message of its own.
+        "grammar_bitmask": samples and scheduled.grammar_bitmask is not None,
     }
 
 
 def read_scheduled_request(message: Message) -> ScheduledRequest:
-    """Decode what `write_scheduled_request` made.
+    """Decode a `ScheduledRequest` that the worker encoded with `write_scheduled_request`.
 
-    Tokens that were left out read as 0. If a grammar bitmask is to follow, the rank's listener has already
-    put its future in the message.
+    Earlier token ids that the worker left out become 0. A grammar bitmask arrives later in its own message,
+    so `Rank._listen` has already put a future for it in `message`.
     """
     (first, known), params = message["tokens"], message["sampling"]
     tokens = np.zeros(first + len(known), np.int32)

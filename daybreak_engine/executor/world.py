@@ -1,4 +1,4 @@
-"""Manages a worker's ranks from the worker process: starts them, commands them, and detects losses."""
+"""Starts a worker's rank processes, sends them commands, and detects when one of them dies or hangs."""
 
 import contextlib
 import ipaddress
@@ -35,7 +35,7 @@ class World:
     """Holds the connections to all of a worker's ranks, on every host.
 
     Construction blocks until every rank has connected and loaded its shard. Each rank is then pinged every
-    second. If one exits or falls silent, all are stopped and `on_lost` is called.
+    second. If a rank exits or stops answering, all ranks are stopped and `on_lost` is called.
     """
 
     def __init__(self, settings: Settings, on_lost: Callable[[RunnerLost], object]) -> None:
@@ -74,7 +74,7 @@ class World:
                 raise SetupError(reason)
 
     def tell(self, rank: int, message: Message | bytes) -> None:
-        """Send a command that has no reply to a rank.
+        """Send a command to a rank, without expecting a reply.
 
         A lost connection raises nothing here: the next `ask` and `on_lost` report it.
         """
@@ -84,7 +84,7 @@ class World:
     def ask(self, rank: int, message: Message) -> Future[Message]:
         """Send a command to a rank, and return the future of its reply.
 
-        Raise RunnerLost if any rank is lost.
+        Raise RunnerLost if any rank has died or stopped answering.
         """
         future: Future[Message] = Future()
         with self._lock:
@@ -95,9 +95,9 @@ class World:
         return future
 
     def close(self, reason: str = "The worker has stopped.") -> RunnerLost | None:
-        """Stop every rank, and fail all pending replies.
+        """Stop every rank, and fail the futures of all unanswered commands with `RunnerLost(reason)`.
 
-        Return the error that they got, or None if the world was already closed.
+        Return that exception, or None if `close` had already been called.
         """
         with self._lock:
             if self._lost:
@@ -111,9 +111,9 @@ class World:
         return self._lost
 
     def _admit(self, listener: socket.socket, token: str, shared_settings: Message) -> int:
-        """Accept connections until every rank has joined with matching settings.
+        """Accept connections until every rank has connected with `token` and the same `shared_settings`.
 
-        Return the rendezvous store's port.
+        Return the port of the torch.distributed store, which rank 0 reports in its handshake.
         """
         hellos: queue.SimpleQueue[tuple[RankSocket, Message]] = queue.SimpleQueue()
 
@@ -153,7 +153,7 @@ class World:
         return store_port
 
     def _listen_to(self, rank: int) -> None:
-        """Receive one rank's replies, and close the world when the rank fails or falls silent."""
+        """Receive one rank's replies and resolve their futures. Stop all ranks if this one fails or hangs."""
         connection, heard = self._sockets[rank], time.monotonic()
         reason = f"Rank {rank} has not answered for {SILENCE_SECONDS:.0f} seconds."
         # A ping can be stuck behind a long message to a frozen rank, so it has a thread of its own.

@@ -1,12 +1,13 @@
-"""Chooses the size of a worker's KV cache, in pages and state slots.
+"""Chooses the size of a worker's KV cache: the number of pages, and of slots for recurrent state.
 
 Unless `--kv-cache-memory-bytes` sets it, the size is:
 
 - On the CPU, 4 GiB, or more if one request of `--max-model-len` needs it, within the worker's share of the
   host's memory.
 - On an accelerator, `--gpu-memory-utilization` of the device's memory, less the weights and twice what the
-  profile run needed (graphs keep their memory apart from eager steps'). The workers of one command divide
-  that share evenly. If other programs use the device, the cache shrinks to leave 5% of it free.
+  profile run needed (captured graphs and eager steps use separate memory). The workers that one `daybreak
+  serve` starts divide that fraction evenly. If other programs use the device, the cache shrinks to leave 5%
+  of it free.
 
 Neither default exceeds four times what `--max-num-seqs` requests of full length need.
 """
@@ -26,9 +27,10 @@ from kvstore.tiers import store_memory_bytes
 
 log = logging.getLogger(__name__)
 
-# The fraction that the KV caches of one command's workers take, of the memory that weights and tiers leave.
+# These three are fractions of the host memory that is left after the weights and the KV offload caches.
+# The fraction for the KV caches of all the workers that one command starts.
 MEMORY_SHARE = 0.4
-# The most of that memory for all KV caches on the host. The rest is for the processes and their steps.
+# The largest fraction for all KV caches on the host. The rest is for the processes and their steps.
 MAX_HOST_SHARE = 0.8
 # The least fraction that a worker gets. Other workers' caches may never fill, so their claims shrink this one
 # but do not keep its worker from starting.
@@ -81,12 +83,14 @@ def plan_capacity(
     weight_bytes: int = 0,
     claimed_by_others: int = 0,
 ) -> KVCacheSize:
-    """Return how many pages and state slots one rank should allocate, or raise SetupError if none fit.
+    """Return how many KV pages and recurrent state slots one rank should allocate.
 
-    `device` is the accelerator's memory after the profile run, and None on the CPU. `file_bytes` is the part
-    of `page_bytes` that lies in the latent file. `weight_bytes` are this rank's weights. `claimed_by_others`
-    is the memory to which the workers that started earlier on this host may grow. `host_memory` replaces this
-    host's memory when planning for another host, which has only this worker.
+    Raise SetupError if not even one page fits.
+
+    `device` is the accelerator's memory after the profile run, or None on the CPU. `file_bytes` is the part
+    of `page_bytes` that --latent-pool-dir keeps on disk. `weight_bytes` is the size of this rank's weights.
+    `claimed_by_others` is the memory that the host's other workers may use once their KV caches are full.
+    Pass `host_memory` to plan for another host with that much memory, where this worker would run alone.
     """
     expects_neighbours = bool(settings.role) and host_memory is None and not has_memory_limit()
     host_memory = host_memory or memory_limit()
@@ -114,7 +118,8 @@ def plan_capacity(
             f"--kv-cache-memory-bytes asks for {budget} bytes, and the device has "
             f"{max(device.free - device.step, 0)} left for the pool. Lower it."
         )
-    # Slots get what one request of the longest length leaves, but between an eighth and half of the budget.
+    # State slots get what is left after the pages of one request of the longest length, clamped to between
+    # an eighth and half of the budget.
     for_slots = min(budget // 2, max(budget // 8, budget - pages_per_sequence * page_bytes))
     if file_bytes:
         for_slots = min(for_slots, memory // 2)
@@ -144,7 +149,11 @@ def plan_capacity(
 
 
 def _fixed_bytes(settings: Settings, weight_bytes: int) -> int:
-    """Return what this command's weights and memory tiers take. Workers map one copy of the weights."""
+    """Return the host memory that the weights and the in-memory KV offload caches take.
+
+    The sum covers all the processes that this `daybreak serve` starts on the host. `weight_bytes` is the size
+    of one rank's weights. Ranks with the same shard memory-map the same files, so they count once.
+    """
     config = ParallelConfig.of(settings)
     ranks = len(config.ranks_on(settings.node_rank))
     distinct_ranks = ranks if config.expert_parallel else min(ranks, config.world_size // config.dp_size)
@@ -156,9 +165,10 @@ def _fixed_bytes(settings: Settings, weight_bytes: int) -> int:
 
 
 def max_addressable_pages(layout: StateLayout, page_tokens: int, largest_state: int | None) -> int | None:
-    """Return the most pages that a backend can address, or None if it has no limit.
+    """Return the most KV pages that a backend's kernels can index, or None if there is no limit.
 
-    `largest_state` is the most values that its kernels can index in one state's tensor.
+    `largest_state` is the backend's limit on the number of elements in one KV cache tensor, such as one
+    layer's keys.
     """
     if largest_state is None or not layout.paged:
         return None
@@ -167,7 +177,11 @@ def max_addressable_pages(layout: StateLayout, page_tokens: int, largest_state: 
 
 
 def addressable_pages(pages: int, layout: StateLayout, page_tokens: int, largest_state: int | None) -> int:
-    """Return `pages`, lowered with a warning if the backend cannot address that many."""
+    """Return `pages`, capped at the number of KV pages that the backend's kernels can index.
+
+    A warning is logged if the cap applies. `largest_state` is the backend's limit on the number of elements
+    in one KV cache tensor, or None.
+    """
     if (max_pages := max_addressable_pages(layout, page_tokens, largest_state)) is None:
         return pages
     if pages > max_pages:
@@ -180,8 +194,8 @@ def addressable_pages(pages: int, layout: StateLayout, page_tokens: int, largest
 def _device_budget(settings: Settings, device: DeviceMemory, workers: int, min_bytes: int) -> int:
     """Return the bytes of an accelerator's memory that the KV cache may take.
 
-    Workers that start together each keep to an equal part of --gpu-memory-utilization, so their order does
-    not matter.
+    Each of the `workers` that share the device gets an equal part of --gpu-memory-utilization, whichever
+    starts first. Raise SetupError if less than `min_bytes` is left.
     """
     share = settings.gpu_memory_utilization or DEFAULT_UTILIZATION
     allowed = int(device.total * share / workers) - device.held

@@ -1,8 +1,10 @@
-"""Lays out the KV cache as accelerators' kernels expect it, and converts it to and from the stored format.
+"""Implements the KV cache on a GPU or an NPU, in the layout that their kernels expect.
 
-Each state is contiguous: [pages, tokens, heads, width] or [slots, ...]. States of one shape are stacked in
-one tensor, so a block moves in a few copies however many layers there are. The copies run on a second stream.
-`kv_cache.pools` describes the stored format.
+A state is one cached tensor of one layer, such as its keys, its values or its recurrent state. Each state is
+contiguous: [pages, tokens, heads, width] or [slots, ...]. States of one shape are stacked in one tensor, so a
+KV block moves in a few copies however many layers there are. The copies run on a second stream.
+
+Reads and writes convert to and from the backend-independent stored format, which `kv_cache.pools` describes.
 """
 
 import math
@@ -27,7 +29,7 @@ State = TypeVar("State", PagedState, SlotState)
 
 @dataclass(frozen=True)
 class _Stack(Generic[State]):
-    """Holds all the states of one shape and type in one tensor."""
+    """Holds cache tensors of equal shape and dtype, such as every layer's keys, stacked in one tensor."""
 
     states: list[State]
     # Each state's byte offset in the stored format. For paged states it is per token of the block.
@@ -42,7 +44,11 @@ class _Stack(Generic[State]):
 def _stacks(
     states: Sequence[State], size: Callable[[State], int], allocate: Callable[[State, int], Tensor]
 ) -> list[_Stack[State]]:
-    """Group the states that differ only in name, and allocate one tensor for each group."""
+    """Group the layers' cache tensors (`states`) by shape and dtype, and allocate one stack per group.
+
+    `size(state)` returns a state's bytes in a serialized block (per token) or slot. `allocate(state, count)`
+    returns a tensor for `count` such states.
+    """
     offsets = list(accumulate(map(size, states), initial=0))
     alike: defaultdict[Hashable, list[int]] = defaultdict(list)
     for number, state in enumerate(states):
@@ -56,7 +62,7 @@ def _stacks(
 
 
 class DevicePools:
-    """Holds the KV pages and state slots of an accelerator. It implements `Pools`."""
+    """Holds the KV cache of a GPU or an NPU: its pages, and its slots for recurrent state."""
 
     extra_page_bytes = 0  # The bytes that the backend keeps for each page besides the declared states.
 
@@ -120,7 +126,11 @@ class DevicePools:
                 stack.memory[:, slot].zero_()
 
     def _block(self, page: int, block: int, tokens: int) -> list[tuple[list[int], Tensor]]:
-        """Return each stack's offsets in a stored block, and a view of its states in stored order."""
+        """Locate the first `tokens` tokens of a page's `block`-th KV block, in order to read or write them.
+
+        Return a pair for each stack of layers: the byte offset of each layer's data in the serialized block,
+        and a view of that data on the device, with its axes in serialized order.
+        """
         parts = []
         for stack in self._paged:
             state = stack.states[0]

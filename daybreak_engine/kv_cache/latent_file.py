@@ -1,4 +1,4 @@
-"""Validates `--latent-pool-dir`, and creates the file that holds sparse attention's latents there.
+"""Checks `--latent-pool-dir`, and creates the file in it to which sparse attention's latent KV is mapped.
 
 The file is memory-mapped, and a failed write to a mapping kills the process with SIGBUS. So all of its space
 is reserved at start-up.
@@ -73,7 +73,7 @@ def free_bytes(folder: Path) -> int:
 def reserve_file(folder: Path, size: int) -> IO[bytes]:
     """Create a file in `folder` with `size` bytes allocated.
 
-    The file has no name, so it disappears with the process, however that ends.
+    The file has no name, so its space is freed when the process exits, even after a crash.
     """
     # Check first, because a failing allocation would fill the disk for a moment.
     if size > (free := free_bytes(folder)):
@@ -93,7 +93,7 @@ def reserve_file(folder: Path, size: int) -> IO[bytes]:
 def _file_system(folder: Path) -> str:
     """Return the type of the file system that holds `folder`.
 
-    Of several mounts at one path, the last counts.
+    If several file systems are mounted at the same path, the last one mounted is used.
     """
     kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     folder = folder.resolve()
@@ -102,7 +102,7 @@ def _file_system(folder: Path) -> str:
 
 @contextmanager
 def _explained(folder: Path) -> Iterator[None]:
-    """Turn an OSError into a SetupError that says what to do about the folder."""
+    """Re-raise an OSError from the enclosed code as a SetupError that tells how to fix --latent-pool-dir."""
     try:
         yield
     except OSError as error:

@@ -1,10 +1,11 @@
-"""Keeps the latents of sparse attention in a memory-mapped file, for `--latent-pool-dir`.
+"""Keeps the latent (MLA) KV of sparse-attention models in a memory-mapped file, for `--latent-pool-dir`.
 
-A step reads only the tokens that the indexer selects from those states (`is_selected`), so they need not be
-resident. States that a step reads in full stay in memory.
+Sparse attention reads the latents of only the tokens that its indexer selects, so the latents need not all be
+in memory. Such cache tensors are marked `is_selected`. Tensors that a step reads in full stay in memory.
 
-The file is [pages, layers, tokens, row]. A row is a layer's latent followed by its extra key, so that a
-selected token costs one read. Blocks keep the usual stored format.
+The file is [pages, layers, tokens, row]. A row is one token's latent in one layer, followed by its extra key,
+so that a selected token costs one read. `read_block` and `write_block` use the same serialized format as
+without the file.
 """
 
 import mmap
@@ -26,7 +27,10 @@ READ_AHEAD_BYTES = 128 << 10  # The size of one read-ahead request. Linux may tr
 
 
 def _rows(layout: StateLayout) -> list[list[PagedState]]:
-    """Return the states in the file, grouped by layer. Each group makes up one row."""
+    """Return the cache tensors that are kept in the memory-mapped file, as one list for each layer.
+
+    A token's values from one list lie side by side in the file, and form one row.
+    """
     selected = (state for state in layout.paged if state.is_selected)
     return [list(row) for _, row in groupby(selected, lambda state: state.name.partition(".")[0])]
 
@@ -37,12 +41,12 @@ def _padded_bytes(state: PagedState, kv_dtype: torch.dtype) -> int:
 
 
 def mapped_token_bytes(layout: StateLayout, kv_dtype: torch.dtype) -> int:
-    """Return the bytes per token that lie in the latent file, padding included."""
+    """Return the bytes of KV per token, with padding, that --latent-pool-dir keeps in a file on disk."""
     return sum(_padded_bytes(state, kv_dtype) for state in layout.paged if state.is_selected)
 
 
 class MappedPools(StatePools):
-    """Holds a CPU's KV cache, with the latents of sparse attention in a file in `folder`."""
+    """Holds a CPU's KV cache, with sparse attention's latent KV memory-mapped from a file in `folder`."""
 
     def __init__(self, layout: StateLayout, dtype: torch.dtype, pages: int, slots: int, folder: Path) -> None:
         resident = replace(layout, paged=tuple(state for state in layout.paged if not state.is_selected))

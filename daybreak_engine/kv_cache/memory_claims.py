@@ -1,8 +1,9 @@
-"""Lets the workers on one host see how much memory the others' weights and KV pools may grow to.
+"""Lets each CPU worker see how much memory the host's other workers will use, to size its own KV cache.
 
-A CPU pool is committed only as it fills, so the host's free memory does not show it. Each worker
-therefore keeps a locked file in the cache folder, whose name gives its sizes. The lock ends with the
-process, and works between containers that share the folder.
+A KV cache on the CPU takes physical memory only as it fills, so the host's free memory does not show its
+final size. Each worker therefore keeps a claim: a locked file in the cache folder, whose name gives the sizes
+of the worker's weights and KV cache. The lock is released when the process exits, and works between
+containers that share the folder.
 """
 
 import contextlib
@@ -27,16 +28,19 @@ _own_claim = contextlib.ExitStack()
 
 
 class MemoryClaims:
-    """Reads the memory claims of the host's other workers, and records this worker's own.
+    """Reads how much memory the host's other workers have reserved, and records this worker's reservation.
 
-    It is a context manager that holds a host-wide lock, so that workers read and then claim one at a time. If
-    the folder cannot be used, the worker sees no claims and leaves none.
+    A reservation, or claim, is a locked file whose name gives the sizes of a worker's weights and KV cache.
+    Entering this context manager takes a host-wide lock and sets `claimed_by_others`. Call `claim` before
+    leaving it, so that workers size their caches one at a time. If the cache folder cannot be used, the
+    worker sees no claims and records none.
     """
 
     def __init__(self, cache_dir: Path, weights_id: str) -> None:
-        """Prepare to claim in `cache_dir`.
+        """Use `cache_dir` for the files in which workers record their memory reservations.
 
-        Workers with the same `weights_id` map the same weight files, which therefore count once.
+        Workers with the same `weights_id` memory-map the same weight files, so those weights are counted
+        once.
         """
         self._folder, self._scope, self._weights_id = cache_dir / "memory", memory_scope(), weights_id
         self._lock = FileLock(self._folder / "lock", LOCK_TIMEOUT_SECONDS, FILE_MODE)
@@ -56,7 +60,10 @@ class MemoryClaims:
         self._lock.release()
 
     def claim(self, owner: object, weight_bytes: int, pool_bytes: int) -> None:
-        """Record these sizes for as long as `owner` lives, or until this process claims again."""
+        """Tell the host's other workers the sizes of this worker's weights and KV cache (`pool_bytes`).
+
+        The record lasts until `owner` is garbage-collected, or this process enters another `MemoryClaims`.
+        """
         name = f"{self._scope}_{self._weights_id}_{weight_bytes}_{pool_bytes}_{secrets.token_hex(4)}"
         with contextlib.suppress(OSError):
             file = open(self._folder / name, "xb", opener=private_opener)  # noqa: SIM115 (closed below)
@@ -64,7 +71,7 @@ class MemoryClaims:
             fcntl.flock(file, fcntl.LOCK_EX)
 
     def _read_claims(self) -> int:
-        """Return the bytes that other live workers have claimed, and delete the claims of dead ones."""
+        """Return the bytes that other running workers have reserved, and delete exited workers' records."""
         pools, weights = 0, {}
         for path in self._folder.glob("*_*_*_*_*"):
             scope, weights_id, weight_bytes, pool_bytes, _ = path.name.split("_", 4)

@@ -1,16 +1,20 @@
-"""Defines the stored format of KV blocks and recurrent state, and the CPU's KV cache, which uses it directly.
+"""Defines the stored format, in which KV is serialized, and the CPU's KV cache, which has the same layout.
 
 The stored format is what KV transfers and the KV store carry. It depends on neither the backend, the page
-size nor the parallel sizes, so an NPU's prefill can feed a CPU's decode.
+size nor the parallel sizes, so a prompt that was prefilled on an NPU can be decoded on a CPU.
+
+A state is one cached tensor of one layer. A paged state, such as keys or values, grows with the tokens. A
+recurrent state has a fixed size, and lives in a request's slot.
 
 - A block holds the paged states in their declared order, in the KV dtype. Keys are [heads, width, tokens],
   and other states [heads, tokens, width]. An int8 state is followed by its float32 scales. A state that pools
-  several tokens into one entry has an entry for each complete group, then zeros up to its share of a partial
-  block.
+  several tokens into one entry has an entry for each complete group of tokens. In a partial block, zeros pad
+  that state so that its size stays proportional to the tokens.
 - A state checkpoint holds the recurrent states of one slot in their declared order, in float32.
 
-An int8 state has one scale for each head of each token: the largest magnitude over 127, stored as
-[heads, tokens]. No scale depends on another token, so chunking changes no bit.
+An int8 state has one scale for each head of each token: the largest magnitude divided by 127, stored as
+[heads, tokens]. No scale depends on another token, so the bytes are the same however a prompt is split into
+chunks.
 """
 
 import math
@@ -28,7 +32,8 @@ from kvstore.keys import BLOCK_TOKENS
 class Pools(Protocol):
     """Holds the memory of a KV cache: its pages, and its slots for recurrent state.
 
-    `scheduler.step.Runner` documents the methods. Each has finished its copy when it returns.
+    The methods copy KV blocks and recurrent state in and out, as `scheduler.step.Runner` documents. They are
+    synchronous, even on an accelerator.
     """
 
     # Each state's tensor by name, as the forward batch's `state` gives them to layers.
@@ -43,17 +48,17 @@ class Pools(Protocol):
 
 
 def token_values(state: PagedState) -> int:
-    """Return how many values a paged state stores per token."""
+    """Return the number of elements per token in one KV cache tensor, such as one layer's keys."""
     return state.heads * state.width // state.pool
 
 
 def dtype_of(state: PagedState, kv_dtype: torch.dtype) -> torch.dtype:
-    """Return the dtype in which a paged state is stored: its own if it declares one, or else the KV dtype."""
+    """Return the dtype of one KV cache tensor: `state.dtype` if that is set, and otherwise `kv_dtype`."""
     return getattr(torch, state.dtype) if state.dtype else kv_dtype
 
 
 def state_bytes(state: PagedState, kv_dtype: torch.dtype) -> int:
-    """Return the bytes that one paged state takes per token."""
+    """Return the bytes per token of one KV cache tensor, such as one layer's keys."""
     return token_values(state) * dtype_of(state, kv_dtype).itemsize
 
 
@@ -76,9 +81,10 @@ def _zeros(rows: int, row_bytes: int, device: torch.device) -> Tensor:
 
 
 class StatePools:
-    """Holds a KV cache whose pages and slots are laid out in the stored format.
+    """Holds a KV cache whose memory layout is the serialized format of KV transfers, as the CPU uses.
 
-    A page is one block, so one copy moves a block or a slot.
+    A page is exactly one block, so reading or writing a full block, or a slot of recurrent state, is a single
+    copy.
     """
 
     def __init__(
@@ -137,9 +143,10 @@ class StatePools:
             held.copy_(part)
 
     def _state_views(self, page: int, stored: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield, for each state, matching views of it in the stored block and in the page.
+        """Yield two views for each KV cache tensor: its data in the serialized block `stored`, and in `page`.
 
-        The views are of bytes, because the states of a partial block are not aligned.
+        The two have the same shape, so the caller can copy either way. They are views of bytes, because the
+        tensors in a partial block are not aligned.
         """
         tokens, states = len(stored) // self._token_bytes, self._layout.paged
         parts = stored.split([tokens * state_bytes(state, self._dtype) for state in states])
@@ -151,7 +158,11 @@ class StatePools:
 
 
 def _by_entry(state: PagedState, blocks: Tensor) -> Tensor:
-    """Return a view of one state's part of some stored blocks as [blocks, heads, entries, width]."""
+    """View one KV cache tensor's data, `blocks`, as [blocks, heads, entries, width].
+
+    `blocks` has one flat row for each serialized block. An entry is one token, or one group of `state.pool`
+    tokens.
+    """
     entries = BLOCK_TOKENS // state.pool
     if state.is_key:
         return torch.unflatten(blocks, 1, (state.heads, state.width, entries)).mT

@@ -14,7 +14,7 @@ _MAX_TENSORS = 256  # In one message between stages.
 
 
 class PipelineStage:
-    """Wraps a model's `forward` with the receive and the send of pipeline parallelism.
+    """Runs this rank's layers, and exchanges activations with the previous and next pipeline stages.
 
     Without pipeline parallelism the only stage is both the first and the last, and nothing is sent.
     """
@@ -29,8 +29,9 @@ class PipelineStage:
     def forward(self, batch: ForwardBatch, output_rows: Sequence[int] | None = None) -> Tensor:
         """Run this stage's layers on the batch. On the last stage, return the final hidden states.
 
-        `output_rows` lists, in ascending order, the rows whose hidden states are needed. None means all rows.
-        Any other stage sends its activations to the next one, and returns a meaningless tensor.
+        `output_rows` lists the batch indices, in ascending order, of the tokens whose hidden states are
+        needed. None means all tokens. An earlier pipeline stage sends its activations to the next stage, and
+        returns a placeholder tensor.
         """
         num_rows, indices = len(batch.tokens), None
         if self.is_last and output_rows is not None and len(output_rows) < num_rows:
@@ -40,7 +41,10 @@ class PipelineStage:
         return self._send(output) if isinstance(output, IntermediateTensors) else output
 
     def _send(self, intermediate: IntermediateTensors) -> Tensor:
-        """Send the top-k indices and the residual to the next stage, side by side in one float32 matrix."""
+        """Send the residual stream and any sparse-attention top-k indices to the next pipeline stage.
+
+        They travel side by side in one float32 matrix. The returned tensor is only a placeholder.
+        """
         stages, (residual, topk_indices) = self._placement.stages, intermediate
         parts = [residual[0][:, :0] if topk_indices is None else topk_indices, *residual]
 

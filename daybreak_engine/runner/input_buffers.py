@@ -80,9 +80,9 @@ class InputBuffers:
             self._buffer[:used].copy_(self._staged[:used])
 
     def batch(self, rows: int, sequences: int, images: ImageRows | None = None) -> ForwardBatch:
-        """Return a forward batch of this many tokens and requests.
+        """Return a `ForwardBatch` over the first `rows` tokens and `sequences` requests in the buffers.
 
-        Its tensors are views of the buffers, so they always show the latest `fill`.
+        Its tensors are views of the buffers, so they always show what `fill` wrote last.
         """
         tensors = self._tensors
         return ForwardBatch(
@@ -99,7 +99,10 @@ class InputBuffers:
         )
 
     def image_rows(self, scheduled_requests: Sequence[ScheduledRequest]) -> ImageRows | None:
-        """Return the batch rows that are image placeholders, with their embeddings, or None."""
+        """Return the batch indices of the step's image placeholder tokens, with their embeddings.
+
+        Return None if the step has no such token.
+        """
         rows, embeddings, first_row = [], [], 0
         for scheduled in scheduled_requests:
             for image in scheduled.images:

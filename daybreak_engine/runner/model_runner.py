@@ -44,7 +44,7 @@ class ModelRunner:
     """Owns a loaded model and its KV cache on one device, and executes scheduled batches on them.
 
     Construction sizes and allocates the KV cache. On an accelerator, a profile run first measures the memory
-    that steps need. On the CPU, the size depends on what the host's other workers have claimed.
+    that steps need. On the CPU, the size depends on how much memory the host's other workers have reserved.
     """
 
     ranks, depth, communication_seconds = 1, 1, 0.0
@@ -112,7 +112,8 @@ class ModelRunner:
 
     def start(self, scheduled_requests: Sequence[ScheduledRequest]) -> Callable[[], list[RunnerOutput]]:
         """Run the step to completion, and return a function that returns its outputs."""
-        return self.run(scheduled_requests).copy
+        outputs = self.run(scheduled_requests)
+        return lambda: outputs
 
     def run(self, scheduled_requests: Sequence[ScheduledRequest]) -> list[RunnerOutput]:
         """Run the forward pass, and return each request's sampled tokens and logprobs."""
@@ -120,10 +121,10 @@ class ModelRunner:
         return [_sample_request(scheduled, logits) for scheduled in scheduled_requests]
 
     def logits(self, scheduled_requests: Sequence[ScheduledRequest]) -> Iterator[Logits]:
-        """Run the forward pass, and return an iterator over rows of logits on the host.
+        """Run the forward pass, and return an iterator over logits vectors, as numpy arrays.
 
-        There is one row for each position that is sampled or needs a prompt logprob, in batch order. A row is
-        valid only until the next is taken.
+        There is one vector for each position that is sampled or needs a prompt logprob, in batch order. A
+        vector is valid only until the iterator advances.
         """
         rows = sum(scheduled.end - scheduled.start for scheduled in scheduled_requests)
         images = self._inputs.image_rows(scheduled_requests)
@@ -151,9 +152,10 @@ class ModelRunner:
         return self._compute_logits(hidden)
 
     def _profile_run(self, steps: Sequence[Sequence[range]]) -> None:
-        """Run the steps of `profile_run_steps` on dummy tokens.
+        """Run forward passes on dummy tokens, in the batch shapes that `profile_run_steps` returned.
 
-        This reveals their peak memory, and which operators fall back to the reference backend.
+        The caller measures their peak memory. They also reveal which operators fall back to the reference
+        backend.
         """
         size, pages = self.page_tokens, np.arange(self.num_pages, dtype=np.int32)
         tokens = np.arange(len(pages) * size, dtype=np.int32) % self._logits.shape[1]
@@ -175,8 +177,9 @@ class ModelRunner:
     def _padding(self, sequences: int) -> list[ScheduledRequest]:
         """Return dummy one-token requests that pad a decode step to 1, 2, 4 or a multiple of 8 requests.
 
-        Padding limits the number of graphs to capture. Each dummy writes to its own position in the spare
-        page, because kernels may require distinct targets.
+        Padding limits the number of graphs to capture. `sequences` is the number of real requests. The
+        dummies write their KV to a spare page, each at a different position, because kernels may require
+        distinct write addresses.
         """
         padded = sequences + -sequences % (
             PADDING_MULTIPLE if sequences > 4 else 1 << (sequences - 1).bit_length()
@@ -186,9 +189,10 @@ class ModelRunner:
         return [_dummy_request(tokens, range(n, n + 1), page, self.num_slots) for n in range(count)]
 
     def _run_captured(self, rows: int, sequences: int) -> Tensor:
-        """Run a step in which every row is sampled, and return its logits.
+        """Run a decode step of `rows` tokens and `sequences` requests as a graph, and return the logits.
 
-        The first step of each shape is captured as a graph, and later ones replay it.
+        The inputs must already be in the input buffers. The first step of each shape is captured, and later
+        steps of that shape replay the graph.
         """
         out = self._logits[:rows]
         if replay := self._decode_steps.get((rows, sequences)):
@@ -206,14 +210,14 @@ class ModelRunner:
         return out
 
     def _compute_logits(self, hidden: Tensor) -> Iterator[Logits]:
-        """Yield the logits of each row of final hidden states, computing LOGIT_ROWS of them at a time."""
+        """Yield each token's logits from the final hidden states, computing LOGIT_ROWS tokens at a time."""
         for first in range(0, len(hidden) if self._network.is_last else 0, LOGIT_ROWS):
             yield from self._copy_to_host(self._network.compute_logits(hidden[first : first + LOGIT_ROWS]))
 
     def _copy_to_host(self, logits: Tensor) -> Iterator[Logits]:
-        """Wait for the device, and return the rows of `logits` on the host.
+        """Wait for the device, copy `logits` to the host, and return an iterator over each token's logits.
 
-        A rank that does not sample gets no rows.
+        On a rank that does not sample, the iterator is empty.
         """
         if not self._samples and self._ops.accelerator:
             self._ops.accelerator.synchronize()
@@ -247,7 +251,11 @@ def _dummy_request(
 
 
 def _prompt_logprob_positions(scheduled: ScheduledRequest) -> range:
-    """Return the scheduled positions that predict a prompt token whose logprob was asked for."""
+    """Return the positions in this chunk whose logits are needed for prompt logprobs.
+
+    The logits at position p give the logprob of prompt token p + 1. The range is empty if the request needs
+    no prompt logprobs.
+    """
     return range(
         scheduled.start,
         min(scheduled.end, scheduled.prompt_length - 1) if scheduled.needs_prompt_logprobs else 0,
@@ -255,7 +263,7 @@ def _prompt_logprob_positions(scheduled: ScheduledRequest) -> range:
 
 
 def _rows_needing_logits(scheduled_requests: Sequence[ScheduledRequest]) -> list[int]:
-    """Return the indices of the batch's rows that need logits, for prompt logprobs or for sampling."""
+    """Return the batch indices of the tokens that need logits, for prompt logprobs or for sampling."""
     rows: list[int] = []
     first = 0
     for scheduled in scheduled_requests:
@@ -267,10 +275,10 @@ def _rows_needing_logits(scheduled_requests: Sequence[ScheduledRequest]) -> list
 
 
 def _sample_request(scheduled: ScheduledRequest, logits: Iterator[Logits]) -> RunnerOutput:
-    """Consume one request's rows from `logits`, and return its prompt logprobs and sampled tokens.
+    """Take one request's logits vectors from `logits`, and return its prompt logprobs and sampled tokens.
 
     A draft token is accepted if it equals the token sampled at its position. After the first rejection, the
-    request's remaining rows are skipped.
+    request's remaining vectors are consumed without sampling.
     """
     params, prompt_positions = scheduled.sampling, _prompt_logprob_positions(scheduled)
     prompt_logprobs = [
@@ -300,14 +308,15 @@ def load_runner(settings: Settings, model: Model) -> ModelRunner:
 
 
 def profile_run_steps(max_rows: int, max_sequences: int, longest: int, page_tokens: int) -> list[list[range]]:
-    """Return the steps of the profile run, which measures peak memory before the KV cache is sized.
+    """Return the batch shapes of the profile run, which measures peak memory before the KV cache is sized.
 
-    They are the longest prefill chunk, the most tokens over the most requests, the widest decode step, and
-    the smallest step. None has earlier context. They follow from the settings alone, so all ranks agree.
+    There are up to four steps: the longest prefill chunk, `max_rows` tokens spread over `max_sequences`
+    requests, the largest decode batch, and a single token. The shapes depend only on the settings, so all
+    ranks run the same steps. `longest` is the model's context length.
 
-    A step has one range for each request: the places of its tokens in the KV cache, counted in tokens. A
-    request's context starts with the page of its first token. Requests share pages, because a page for each
-    could take more memory than the step itself. `longest` is the model's context length.
+    Each step is a list with one range for each request, which gives the KV cache positions of the request's
+    tokens. The requests are packed into shared pages, because a page for each could take more memory than the
+    step itself. A request's context reaches back only to the start of its first token's page.
     """
     sequences = min(max_sequences, max_rows)
     rows = min(max_rows, sequences * longest)

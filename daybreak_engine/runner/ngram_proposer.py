@@ -16,10 +16,11 @@ MAX_LOOKBACK_TOKENS = 1 << 16
 
 
 def propose_drafts(tokens: Tokens, settings: Speculation, max_drafts: int) -> Tokens:
-    """Return `max_drafts` draft tokens, or none if the end of `tokens` has not occurred before.
+    """Propose `max_drafts` draft tokens by n-gram look-up in `tokens`, or return an empty array.
 
-    The drafts are what followed the longest earlier match of that end, and the latest among equals. A match
-    has from `prompt_lookup_min` to `prompt_lookup_max` tokens.
+    This finds the longest suffix of `tokens`, from `prompt_lookup_min` to `prompt_lookup_max` tokens long,
+    that also occurs earlier. The drafts are the tokens that followed the suffix's most recent earlier
+    occurrence. The result is empty if there is no such suffix.
     """
     tokens = tokens[-MAX_LOOKBACK_TOKENS:]
     ends = np.flatnonzero(tokens[:-1] == tokens[-1])
@@ -41,9 +42,11 @@ def propose_drafts(tokens: Tokens, settings: Speculation, max_drafts: int) -> To
 
 
 def next_draft_length(draft_length: int, drafted: int, accepted: int, settings: Speculation) -> int:
-    """Return a request's next draft length: doubled if all its drafts were accepted, and otherwise halved.
+    """Return how many draft tokens to propose for a request in its next step.
 
-    Each rejected draft wastes a row of compute, so only requests that predict well get long drafts.
+    `draft_length` is doubled, up to `num_speculative_tokens`, if all `drafted` tokens of the last step were
+    accepted. Otherwise it is halved. Each rejected draft wastes one token's compute, so only requests that
+    predict well get long drafts.
     """
     return (
         min(2 * draft_length, settings.num_speculative_tokens)

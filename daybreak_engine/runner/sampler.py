@@ -1,7 +1,8 @@
-"""Samples a token from one row of logits, on the host.
+"""Samples a token from one position's logits, on the host.
 
-Each row is sampled alone, and its random number is a hash of the seed, the choice and the position. A token
-therefore depends neither on the rest of the batch nor on which worker samples it.
+Each position is sampled alone. Its random number is a hash of the request's seed, the index of the choice
+(among the `n` outputs) and the position. A token therefore depends neither on the rest of the batch nor on
+which worker samples it.
 """
 
 import hashlib
@@ -22,7 +23,10 @@ _MASK_BIAS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).a
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
-    """Return the random number in [0, 1) for sampling at this position. It depends on the arguments alone."""
+    """Return the random number in [0, 1) with which to sample the token at `position`.
+
+    The number is a hash of the three arguments. `choice` is the output's index among a request's `n` outputs.
+    """
     digest = hashlib.blake2b(struct.pack("<QQQ", seed % 2**64, choice, position), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
@@ -36,7 +40,7 @@ def sample(
 ) -> int:
     """Sample the token that follows `tokens`, applying the penalties, temperature and filters of `params`.
 
-    If there is a grammar bitmask row, `mask`, only tokens whose bit is set can be chosen.
+    `mask` is the grammar bitmask for this position, if any. Only tokens whose bit is set can be chosen.
     """
     scores = _apply_penalties(logits, tokens, prompt_length, params)
     if mask is not None:

@@ -32,7 +32,7 @@ class VisionEncoder:
         """Encode a batch of tiles in one forward pass, as a generator that can be paused or abandoned.
 
         It yields None between layers. Its last item is a list with each tile's embeddings, as [tokens, hidden
-        size]. An image that its family does not cut up is one tile.
+        size]. In a model that does not split images into tiles, a whole image is one tile.
         """
         ends = np.cumsum([tile.size for tile in tiles])  # A tile's tokens are proportional to its pixels.
         for rows in self._encoder([torch.from_numpy(tile).to(self._ops.device) for tile in tiles]):

@@ -5,21 +5,24 @@ block on the CPU, and four on an Ascend NPU. A full block enters the prefix cach
 whether it belongs to a prompt or an output, and stays until its page is reused. Requests share only full
 pages. Where a hit ends inside a page, those blocks are copied.
 
-A hit stops short of the last token, whose logits are needed. A request for prompt logprobs takes no hit.
+A prefix cache hit never includes a request's last token, whose logits are needed. A request that still needs
+prompt logprobs computes those positions even if they are cached.
 
 In a model with recurrent layers, each running request also has a state slot, which holds its recurrent state.
 That state cannot be rewound, so a hit ends at the deepest cached block that also has a state checkpoint: a
-copy of a slot, taken on a block boundary. Prefill chunks are cut so that checkpoints can be taken at
-these places:
+copy of a slot, taken on a block boundary. Prefill chunks are cut so that checkpoints can be taken at these
+places:
 
-- The last block boundary before the prompt's end, for the same prompt again.
-- The output's latest boundary, replacing the one before, for the next turn of a chat.
-- Where a prompt diverges from cached blocks, or from a request that waits for it, for a shared system prompt.
+- The last block boundary before the prompt's end, in case the same prompt is sent again.
+- The output's latest block boundary, for the next turn of a chat. It replaces the output's previous
+  checkpoint.
+- The end of the prefix that a prompt shares with cached blocks or with a waiting request, such as a common
+  system prompt.
 - Every STATE_CHECKPOINT_STRIDE tokens, for a long prompt that changes in the middle.
 
 Running requests and checkpoints share one pool of slots. A request that needs a slot evicts the least
-recently used checkpoint, and those of the stride go first. A checkpoint is skipped if every slot is in use by
-a request.
+recently used checkpoint, but the checkpoints taken every STATE_CHECKPOINT_STRIDE tokens are evicted before
+the others. A checkpoint is skipped if every slot is in use by a request.
 """
 
 from collections.abc import Callable
@@ -71,20 +74,27 @@ class KVCacheManager:
 
     @property
     def blocks_held(self) -> int:
-        """The size, in blocks, of the pages that requests hold."""
+        """The number of 32-token blocks that fit in the pages allocated to requests."""
         return self.pages.held * self._page_blocks
 
     @property
     def is_full(self) -> bool:
-        """Whether requests hold more than WATERMARK of the pages."""
+        """Whether more than 90% (WATERMARK) of the KV pages are allocated to requests.
+
+        The worker reports this to gateways.
+        """
         return self.pages.held > WATERMARK * self.pages.size
 
     def has(self, kind: FrameKind, key: bytes) -> bool:
-        """Return whether the block or state checkpoint with this key is cached."""
+        """Return whether the KV block or recurrent state checkpoint with the block hash `key` is cached."""
         return self.slots.has(key) if kind is FrameKind.STATE_CHECKPOINT else self.pages.find(key) is not None
 
     def names(self) -> set[bytes]:
-        """Return the frame names (kind and key) of all cached blocks and state checkpoints, for the index."""
+        """Return the name of every cached KV block and recurrent state checkpoint.
+
+        A name is the entry's kind followed by its block hash. The worker publishes the names in Redis, so
+        that other workers can find what is cached here.
+        """
         return {
             *map(FrameKind.BLOCK.of, self.pages.keys()),
             *map(FrameKind.STATE_CHECKPOINT.of, self.slots.keys()),
@@ -93,7 +103,9 @@ class KVCacheManager:
     def match(self, request: Request) -> PrefixMatch:
         """Find the request's longest prefix in the cache, without allocating anything.
 
-        A request that will load its KV may use every full block, and needs no state checkpoint.
+        Normally the hit leaves out the last token and, in a recurrent model, ends at a checkpoint of the
+        recurrent state. Neither limit applies if `request.loads_kv` is set, because the rest of that
+        request's state will come from elsewhere.
         """
         keys = request.key_chain.keys
         limit = len(keys) if request.loads_kv else request.max_hit_blocks
@@ -109,14 +121,18 @@ class KVCacheManager:
         return PrefixMatch(blocks, known, pages[: -(-blocks // self._page_blocks)])
 
     def num_pages_needed(self, request: Request, match: PrefixMatch) -> int:
-        """Return by how many pages `allocate` would lower `pages.available`."""
+        """Return how many free or evictable pages the request needs, given its prefix cache hit `match`.
+
+        Full pages of the hit that other requests are already using cost nothing.
+        """
         shared = match.pages[: match.blocks // self._page_blocks]
         return self._pages_for(request.num_tokens) - sum(map(self.pages.is_held, shared))
 
     def allocate(self, request: Request, match: PrefixMatch) -> None:
-        """Give a request pages for all its tokens and a state slot, reusing the prefix that `match` found.
+        """Allocate KV pages for all of a request's tokens, reusing the cached prefix `match`.
 
-        Its `num_computed_tokens` starts at the end of the hit, or at 0 if it will load its KV.
+        In a recurrent model, the request also gets a slot for its recurrent state. Its `num_computed_tokens`
+        starts at the end of the cached prefix, or at 0 if its KV will be loaded from elsewhere (`loads_kv`).
         """
         full_pages, partial_page_blocks = divmod(match.blocks, self._page_blocks)
         pages = match.pages[:full_pages]
@@ -139,7 +155,11 @@ class KVCacheManager:
                 request.branch_points.add(match.known_blocks * BLOCK_TOKENS)
 
     def _allocate_slot(self, request: Request) -> None:
-        """Give a request a state slot, holding zeros or the state checkpoint at the end of its hit."""
+        """Allocate and initialize the slot that holds a request's recurrent state.
+
+        After a prefix cache hit, the slot starts as a copy of the checkpoint at the end of the hit. Otherwise
+        it starts as zeros.
+        """
         if not request.num_computed_tokens:
             request.slot = self.slots.allocate()
             self._runner.clear_slot(request.slot)
@@ -168,10 +188,10 @@ class KVCacheManager:
         request.num_computed_tokens = request.num_full_blocks = 0
 
     def max_chunk_end(self, request: Request) -> int:
-        """Return the furthest position at which the request's next chunk may end.
+        """Return the furthest token position at which the request's next prefill chunk may end.
 
-        In a recurrent model that is the next place for a state checkpoint, because one can be taken only
-        between chunks.
+        That is normally the end of the request's tokens. In a recurrent model it is the next position where
+        the recurrent state should be checkpointed, because a checkpoint can be taken only between chunks.
         """
         if not self.slots.size:
             return request.num_tokens
@@ -180,9 +200,9 @@ class KVCacheManager:
         return min(stop for stop in stops if stop > request.num_computed_tokens)
 
     def allocate_for_drafts(self, request: Request, wanted: int) -> int:
-        """Reserve room for up to `wanted` draft tokens, and return how many fit.
+        """Reserve KV cache space for up to `wanted` draft tokens, and return how many fit.
 
-        If any do, the caller must call `roll_back_rejected_drafts` after the step.
+        If the result is not 0, the caller must call `roll_back_rejected_drafts` after the step.
         """
         if self.slots.size:  # Drafts stop at the block's end, where a state checkpoint may be due.
             wanted = min(wanted, -request.num_tokens % BLOCK_TOKENS) if self.slots.available else 0
@@ -201,9 +221,9 @@ class KVCacheManager:
     def roll_back_rejected_drafts(self, request: Request, kept: int, end: int) -> int:
         """Discard the state of rejected draft tokens, and return the request's new `num_computed_tokens`.
 
-        The step computed up to position `end`, and the first `kept` tokens are valid. Recurrent state cannot
-        be rewound part of the way. After a rejection it goes back to the step's start, and the next step
-        recomputes the accepted tokens.
+        The step computed up to position `end`, and the first `kept` tokens are valid. Normally the result is
+        `kept`. But recurrent state cannot be rewound token by token, so after a rejection a recurrent model
+        restores its state from before the step, and the next step recomputes the accepted tokens.
         """
         if request.slot is None or request.slot_before_drafts is None:
             return kept
@@ -246,10 +266,10 @@ class KVCacheManager:
         self._record_block(request)
 
     def write_state_checkpoint(self, request: Request, key: bytes, data: bytes | memoryview) -> None:
-        """Cache a received state checkpoint under `key`.
+        """Add a received checkpoint of recurrent state to the prefix cache, under the block hash `key`.
 
-        It is stored in the loading request's own state slot, which the request gives up, because no other
-        slot is sure to be free.
+        No other slot is sure to be free, so the checkpoint takes over the state slot of `request`, which is
+        loading this prefix. The request is left without a slot.
         """
         assert request.slot is not None
         if not self.slots.has(key):
@@ -258,7 +278,10 @@ class KVCacheManager:
             request.slot = None
 
     def write_tail(self, request: Request, tail: KVTail) -> None:
-        """Write the partial block and recurrent state of a KV transfer, and mark all tokens computed."""
+        """Write the end of a KV transfer into the request's cache, and mark all its tokens as computed.
+
+        `tail` holds the last, partial KV block and any recurrent state.
+        """
         assert request.num_full_blocks == request.num_tokens // BLOCK_TOKENS
         if tail.partial_block:
             self._runner.write_block(*self._next_block(request), tail.partial_block)
@@ -277,7 +300,7 @@ class KVCacheManager:
         return self.slots.read(key, self._runner.read_slot)
 
     def read_tail(self, request: Request) -> KVTail | None:
-        """Return a copy of the partial block and recurrent state of a request that is held for transfer.
+        """Return a copy of a request's last, partial KV block and its recurrent state, to end a KV transfer.
 
         Return None unless the request is HELD_FOR_TRANSFER both before and after the copy. No lock is needed,
         because a request's status changes before its pages are freed.
@@ -315,5 +338,8 @@ class KVCacheManager:
 
     @staticmethod
     def _prompt_boundary(request: Request) -> int:
-        """Return the length in tokens of the longest hit that a repeat of this prompt could have."""
+        """Return the last block boundary, in tokens, that lies before the end of the request's prompt.
+
+        If the same prompt is sent again, its prefix cache hit can reach this far.
+        """
         return (request.prompt_length - 1) // BLOCK_TOKENS * BLOCK_TOKENS

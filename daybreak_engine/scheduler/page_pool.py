@@ -12,11 +12,11 @@ Listener = Callable[[bytes, bool], None]
 
 
 class PagePool:
-    """Allocates reference-counted KV pages, and maps block keys to the pages that hold them.
+    """Allocates reference-counted KV pages, and maps block keys (prefix hashes) to the pages that store them.
 
-    A page that no request holds keeps its blocks cached until its space is needed. Each page lists the keys
-    of its full blocks in order. Keys are chained, so a page that has a block also has the right blocks before
-    it.
+    A page that no request uses keeps its blocks cached until its space is needed. Each page lists the keys of
+    its full blocks in order. A key hashes all the preceding tokens too, so if a page has a block, the page's
+    earlier blocks belong to the same prefix.
     """
 
     def __init__(self, size: int, listener: Listener) -> None:
@@ -32,7 +32,7 @@ class PagePool:
 
     @property
     def held(self) -> int:
-        """The number of pages that requests hold."""
+        """The number of pages that are in use by at least one request."""
         return len(self._holds)
 
     @property
@@ -52,10 +52,10 @@ class PagePool:
         return list(self._pages)
 
     def allocate(self) -> int:
-        """Return a page with one reference and no cached blocks.
+        """Allocate an empty page with a reference count of 1, and return its number.
 
-        It comes from the freed pages that cache nothing, else from untouched memory, else by evicting the
-        least recently used cached page.
+        A freed page that caches nothing is preferred, then a page that has never been used. Failing both, the
+        least recently used cached page is evicted.
         """
         if self._empty:
             page = self._empty.pop()
@@ -74,7 +74,7 @@ class PagePool:
         self._holds[page] = self._holds.get(page, 0) + 1
 
     def release(self, page: int) -> None:
-        """Drop a reference to a page. With the last one, the page becomes evictable or free."""
+        """Drop a reference to a page. At zero references, the page becomes evictable or free."""
         self._holds[page] -= 1
         if self._holds[page]:
             return
@@ -91,7 +91,7 @@ class PagePool:
             self._idle.move_to_end(twin)
 
     def record(self, page: int, key: bytes) -> None:
-        """Register `key` as the page's next full block."""
+        """Add the page's next full block to the prefix cache, under the block hash `key`."""
         self._keys.setdefault(page, []).append(key)
         others = self._pages.get(key, ())
         self._pages[key] = (*others, page)
@@ -99,11 +99,11 @@ class PagePool:
             self._listener(key, True)
 
     def read(self, key: bytes, copy: Callable[[int, int], bytes]) -> bytes | None:
-        """Return `copy(page, block_index)` for the block with this key, or None on a miss.
+        """Return a copy of the cached KV block with the hash `key`, or None on a miss.
 
-        Any thread may call this. It takes no reference to the page, which would mean waiting for the engine's
-        step. A page loses its list of keys before it is reused, so the copy is valid if the same list is
-        still there afterwards.
+        `copy(page, block_index)` makes the copy. Any thread may call this method. It does not pin the page,
+        which would mean waiting for the engine's step. Instead it checks after copying that the page was not
+        reused meanwhile, and looks the block up again if it was.
         """
         while (page := self.find(key)) is not None:
             keys = self._keys.get(page)
@@ -126,7 +126,11 @@ class PagePool:
 
 @dataclass(frozen=True, eq=False)
 class _StateCheckpoint:
-    """Names the slot of a state checkpoint. Its identity lets `SlotPool.read` detect an eviction."""
+    """Records which slot holds a cached checkpoint of recurrent state.
+
+    Each checkpoint gets a new object, so `SlotPool.read` can tell by identity whether the checkpoint was
+    evicted during a copy.
+    """
 
     slot: int
 
@@ -134,7 +138,8 @@ class _StateCheckpoint:
 class SlotPool:
     """Allocates the slots that hold requests' recurrent state.
 
-    Slots that no request uses cache state checkpoints, which are evicted when a slot is needed.
+    A slot that no request is using may cache a state checkpoint: a copy of the recurrent state at the end of
+    some prefix. Checkpoints are evicted when a slot is needed.
     """
 
     def __init__(self, size: int, listener: Listener) -> None:
@@ -168,9 +173,10 @@ class SlotPool:
         self._empty.append(slot)
 
     def record(self, slot: int, key: bytes, goes_first: bool = False) -> None:
-        """Turn an allocated slot into the cached state checkpoint that follows the block `key`.
+        """Keep the recurrent state in an allocated `slot` as a cached checkpoint, under the block hash `key`.
 
-        With `goes_first`, it is the next to be evicted.
+        The slot must hold the state at the end of that block. With `goes_first`, this checkpoint is the next
+        to be evicted.
         """
         self._state_checkpoints[key] = _StateCheckpoint(slot)
         self._state_checkpoints.move_to_end(key, last=not goes_first)
@@ -183,9 +189,10 @@ class SlotPool:
             self._listener(key, False)
 
     def read(self, key: bytes, copy: Callable[[int], bytes]) -> bytes | None:
-        """Return `copy(slot)` for the state checkpoint with this key, or None on a miss.
+        """Return a copy of the recurrent state checkpoint for the block hash `key`, or None on a miss.
 
-        Any thread may call this. A copy is discarded if the checkpoint was evicted meanwhile.
+        `copy(slot)` makes the copy. Any thread may call this method. If the checkpoint is evicted during the
+        copy, the result is None.
         """
         state_checkpoint = self._state_checkpoints.get(key)
         if state_checkpoint is None:

@@ -1,7 +1,7 @@
 """Defines a request as the engine sees it: its inputs, its status and progress, and its output per step.
 
-An engine request generates one output. An API request with several choices becomes one engine request for
-each choice. Between services, it travels as a `Sequence` message.
+An engine request generates one output. An API request for `n` outputs (choices) becomes `n` engine requests.
+Between services, an engine request travels as a `Sequence` message.
 """
 
 from collections.abc import Sequence
@@ -48,9 +48,8 @@ class EngineCoreRequest:
     tenant: str = ""
     tenant_weight: float = 1  # The tenant's weight in the scheduler's fair ordering.
     priority: int = 0  # A lower value is scheduled first.
-    hold_for_transfer: bool = (
-        False  # Stop after sampling one token and keep the KV cache, for transfer to another engine.
-    )
+    # Stop after sampling one token and keep the KV cache, for transfer to another engine.
+    hold_for_transfer: bool = False
     grammar_matcher: GrammarMatcher | None = None
     cache_salt: bytes = b""
     # The prompt's block keys, if they were computed once for all the choices that share the prompt.
@@ -144,8 +143,8 @@ class Request:
     def max_hit_blocks(self) -> int:
         """The most blocks that the request may take from the prefix cache.
 
-        The last token must be computed for its logits, and so must every position whose prompt logprobs are
-        pending.
+        A hit must leave out the positions whose logits are needed: the last token, and any position whose
+        prompt logprob has not been reported yet.
         """
         pending = self.pending_prompt_logprobs
         return (pending.start if pending else self.num_tokens - 1) // BLOCK_TOKENS
@@ -163,7 +162,7 @@ class Request:
     def tokens_followed_by(self, tokens: Sequence[int] | NDArray[np.int32]) -> NDArray[np.int32]:
         """Return a view of the request's tokens followed by `tokens`, without appending them.
 
-        The next call overwrites the view's end.
+        The extra tokens lie in spare space of the request's buffer, so the next call overwrites them.
         """
         end = self.num_tokens + len(tokens)
         if end > len(self._buffer):
@@ -198,10 +197,11 @@ class EngineCoreOutput:
 
 @dataclass(frozen=True)
 class KVTail:
-    """Holds the part of a request's state that its full blocks leave out, for the end of a KV transfer.
+    """Holds the last piece of a KV transfer: the request's partial KV block and its recurrent state.
 
     `partial_block` is the KV of the tokens after the last full block, and `slot` is the recurrent state.
-    Either is empty if there is none. A tail is never cached or indexed.
+    Either is empty if the request has none. Unlike full blocks, a tail is sent only to the receiving worker,
+    and is not offered to others as a cached prefix.
     """
 
     partial_block: bytes | memoryview

@@ -1,19 +1,19 @@
 """Decides which requests hold KV cache pages, and how many tokens each computes in the next step.
 
-There is no separate prefill or decode phase. Each running request's `num_computed_tokens` chases its
-`num_tokens`, and each step divides a token budget among the requests that are behind. That one rule gives
-continuous batching, chunked prefill, prefix caching, and recomputation after preemption.
+There is no separate prefill or decode phase. Each step divides a token budget among the running requests
+whose `num_computed_tokens` is less than their `num_tokens`. That one rule gives continuous batching, chunked
+prefill, prefix caching, and recomputation after preemption.
 
 `Scheduler.schedule` does, in order:
 
-1. Give a page to each running request that has outgrown its pages. If none is free, preempt the last running
-   request by priority and arrival. It later resumes from whatever is still cached.
+1. Give a page to each running request that has outgrown its pages. If none is free, preempt the least urgent
+   running request, or the newest of several. That request later resumes from whatever is still cached.
 2. Admit waiting requests by priority, and within a priority by their tenants' weights. A request is admitted
    with pages for all its tokens, and may preempt less urgent ones. It waits if another request is already
-   computing or loading blocks that it needs, so `n` choices compute their prompt once.
+   computing or loading blocks that it needs, so the prompt of `n` parallel samples is computed once.
 3. Divide the token budget: one token for each decoding request, and the rest for prefill chunks.
 
-The scheduler knows neither tensors nor the network.
+The scheduler uses neither tensors nor the network.
 """
 
 from bisect import insort
@@ -28,7 +28,8 @@ from kvstore.keys import BLOCK_TOKENS
 
 # How many waiting requests that do not fit may be skipped in search of one that does.
 _MAX_SKIPPED = 16
-# Once in this many steps, the oldest request that ran in none of them gets the best priority present.
+# Every this many steps, the oldest request that ran in none of them is raised to the most urgent priority
+# that any request has.
 AGING_STEPS = 256
 _SORT_KEY = attrgetter("sort_key")
 
@@ -68,7 +69,7 @@ class Scheduler:
 
     @property
     def has_work(self) -> bool:
-        """Whether any request can run, or an admission is worth retrying."""
+        """Whether a running request can be scheduled, or a recent change may let a waiting one start."""
         return (self._changed and bool(self.waiting)) or any(not r.missing_images() for r in self.running)
 
     def add(self, request: Request) -> None:
@@ -76,9 +77,10 @@ class Scheduler:
         self.set_status(request, RequestStatus.WAITING)
 
     def set_status(self, request: Request, status: RequestStatus) -> None:
-        """Move a request to the queue of `status`, and free its pages unless that status holds pages.
+        """Change a request's status, and move the request to the matching queue.
 
-        The result of any step that it has in flight will be discarded.
+        Its pages are freed if the new status is NEW, WAITING or FINISHED. If the request is part of a step in
+        flight, its result from that step will be discarded.
         """
         if request.status in self._queues:
             self._queues[request.status].remove(request)
@@ -92,7 +94,11 @@ class Scheduler:
         self._changed = True
 
     def on_progress(self, request: Request) -> None:
-        """Retry admission if the request has just cached a prefix that waiting requests share with it."""
+        """Check whether `request` has just finished caching a prefix that waiting requests need.
+
+        If so, the next `schedule` tries again to admit the waiting requests. The engine calls this whenever a
+        request has computed or loaded more tokens.
+        """
         num_cached_tokens = request.num_full_blocks * BLOCK_TOKENS
         if passed := {point for point in request.branch_points if point <= num_cached_tokens}:
             request.branch_points -= passed
@@ -101,8 +107,8 @@ class Scheduler:
     def schedule(self, depth: int = 1) -> dict[Request, int]:
         """Admit and preempt requests, and return how many tokens each request computes in the next step.
 
-        `depth` is the number of steps that a pipeline keeps in flight. Each step takes at most that fraction
-        of the running requests, so that every pipeline stage has work.
+        `depth` is the number of steps that a pipeline keeps in flight. Each step takes at most 1 / `depth` of
+        the running requests, rounded up, so that every pipeline stage has work.
         """
         self._steps += 1
         if self._steps % AGING_STEPS == 0:
@@ -116,7 +122,11 @@ class Scheduler:
         return self._assign_token_budget([r for r in runnable if not r.in_flight][:max_batch_size])
 
     def _age_starved_request(self) -> None:
-        """Give the best priority present to the oldest request that has not run for AGING_STEPS steps."""
+        """Raise the priority of one starved request, so that low-priority requests eventually run.
+
+        Of the requests that have not run for AGING_STEPS steps, the oldest gets the most urgent priority that
+        any waiting or running request has.
+        """
         present = self.waiting + self.running
         best = min((r.priority for r in present), default=0)
         starved = [
@@ -142,10 +152,13 @@ class Scheduler:
         self.set_status(self.running[-1], RequestStatus.WAITING)
 
     def _admit_waiting(self) -> None:
-        """Admit the waiting requests that fit, in fair order, preempting less urgent ones if that helps."""
+        """Admit the waiting requests that fit in the KV cache, in order of priority and tenant fairness.
+
+        Less urgent running requests are preempted if that makes room for a waiting one.
+        """
         skipped = 0
         for request in self._in_fair_order():
-            if not self._has_running_slot() and not self._preemptible_by(request):
+            if not self._can_run_another() and not self._preemptible_by(request):
                 return
             match = self._kv_cache.match(request)
             if self._waits_for_shared_prefix(request, match):
@@ -156,8 +169,8 @@ class Scheduler:
             if self._fits(request, match):
                 self._start(request, match)
                 continue
-            # Later requests may overtake this one only while it would not fit even with the pages of those
-            # that already have. Otherwise small requests could starve a large one.
+            # This request does not fit. Stop admitting later requests once those that have overtaken it
+            # hold enough pages to make it fit. Otherwise small requests could starve a large one.
             later = [r for r in self.running + self.loading if r.sort_key > request.sort_key]
             later_pages = sum(len(r.pages) for r in later)
             skipped += 1
@@ -167,8 +180,8 @@ class Scheduler:
     def _in_fair_order(self) -> list[Request]:
         """Return the waiting requests in admission order.
 
-        Within a priority, the next request is from the tenant with the fewest running requests for its
-        weight.
+        Within a priority, the next request is from the tenant with the lowest ratio of running requests to
+        tenant weight.
         """
         if len({r.tenant for r in self.waiting}) < 2:
             return list(self.waiting)
@@ -189,9 +202,11 @@ class Scheduler:
         self._on_admit(request)
 
     def _waits_for_shared_prefix(self, request: Request, match: PrefixMatch) -> bool:
-        """Return whether another request is still computing or loading blocks that this one needs.
+        """Return whether `request` should wait for another request to compute or load their common prefix.
 
-        If so, record the end of their shared prefix as a branch point of the other request.
+        `match` is the part that is already cached. If the request should wait, the end of the common prefix
+        is added to the other request's `branch_points`, so that admission is retried once the prefix is
+        cached.
         """
         limit = len(request.key_chain.keys) if request.loads_kv else request.max_hit_blocks
         if match.blocks == limit:
@@ -203,16 +218,20 @@ class Scheduler:
                 return True
         return False
 
-    def _has_running_slot(self) -> bool:
-        """Return whether `max_num_seqs`, and the state slots of a recurrent model, allow one more request."""
+    def _can_run_another(self) -> bool:
+        """Return whether one more request may run, leaving aside the KV pages that it needs.
+
+        Fewer than `max_num_seqs` requests must be running or loading KV, and a recurrent model must have a
+        state slot available.
+        """
         slots = self._kv_cache.slots
         has_slot = slots.available > 0 or not slots.size
         return has_slot and len(self.running) + len(self.loading) < self._max_num_seqs
 
     def _missing_pages(self, request: Request, match: PrefixMatch) -> int:
-        """Return how many more free pages admitting the request would need.
+        """Return how many more free pages are needed to admit the request with its cached prefix `match`.
 
-        Zero or less means that it fits.
+        Zero or less means that the request fits.
         """
         # Leave a spare page for each running request ahead of this one, so that their growth does not preempt
         # it at once.
@@ -220,10 +239,10 @@ class Scheduler:
         return self._kv_cache.num_pages_needed(request, match) + spare - self._kv_cache.pages.available
 
     def _fits(self, request: Request, match: PrefixMatch) -> bool:
-        return self._has_running_slot() and self._missing_pages(request, match) <= 0
+        return self._can_run_another() and self._missing_pages(request, match) <= 0
 
     def _preemptible_by(self, request: Request) -> list[Request]:
-        """Return the running requests that are less urgent than this one."""
+        """Return the running requests that `request` may preempt: those with a less urgent priority."""
         return [r for r in self.running if r.priority > request.priority]
 
     def _preemption_would_help(self, request: Request, match: PrefixMatch) -> bool:

@@ -53,9 +53,8 @@ class ScheduledRequest:
     slot: int | None
     sampling: SamplingParams
     sample: bool  # Whether to sample the token at position `end`.
-    needs_prompt_logprobs: bool = (
-        False  # Whether to return the logprob of each prompt token that these positions predict.
-    )
+    # Whether to return the logprob of each prompt token that these positions predict.
+    needs_prompt_logprobs: bool = False
     images: Sequence[ImageEmbeddings] = ()
     # The grids of all the request's images, on which M-RoPE positions depend.
     grids: Sequence[ImageGrid] = ()
@@ -104,11 +103,12 @@ class Runner(Protocol):
 
     `ModelRunner` implements this on one device, and `ReplicaRunner` on several ranks.
 
-    State is read and written in a stored format that is the same on every backend (see `kv_cache.pools`). A
-    block is `BLOCK_TOKENS` tokens of every paged state, and a state checkpoint is one slot's content.
+    KV blocks and recurrent state are read and written in a serialized form, the stored format, that is the
+    same on every backend (see `kv_cache.pools`). A block is all layers' KV for `BLOCK_TOKENS` tokens. A slot
+    holds one request's recurrent state, and a state checkpoint is a copy of a slot.
 
     Only the engine thread calls a runner, except for `usage`, `read_block` and `read_slot`. Any thread may
-    call those, even during a step, so that a KV transfer never waits for one. The reads return a finished
+    call those, even during a step, so that a KV transfer never waits for a step. The reads return a finished
     copy and use no shared scratch space. If the state was being overwritten meanwhile, the caller notices and
     discards the copy.
     """
@@ -135,26 +135,30 @@ class Runner(Protocol):
         """The total seconds spent waiting in collectives, averaged over the ranks."""
 
     def usage(self) -> RunnerUsage:
-        """Return the memory and expert statistics. With several ranks, they may be a second old."""
+        """Return the peak memory use and the number of tokens routed to each MoE expert.
+
+        With several ranks, the figures may be a second old.
+        """
 
     def start(self, scheduled_requests: Sequence[ScheduledRequest]) -> Callable[[], list[RunnerOutput]]:
         """Start a step, and return a function that waits for it and returns one output for each request.
 
-        A step has at most `max_num_seqs` requests and `max_num_batched_tokens` tokens. Steps and writes take
-        effect in the order of their calls.
+        A step has at most `max_num_seqs` requests and `max_num_batched_tokens` tokens. Steps and KV cache
+        writes, such as `write_block`, take effect in the order in which they were called.
         """
 
     def read_block(self, page: int, block: int, tokens: int) -> bytes:
-        """Return the first `tokens` tokens of a page's `block`-th block, in the stored format.
+        """Return the KV of the first `tokens` tokens of a page's `block`-th block, for all layers.
 
-        The result's size is proportional to `tokens`.
+        The bytes have the same format on every backend (see `kv_cache.pools`), and their size is proportional
+        to `tokens`.
         """
 
     def write_block(self, page: int, block: int, data: bytes | memoryview) -> None:
         """Write a full or partial block, as `read_block` returned it, into a page's `block`-th block."""
 
     def read_slot(self, slot: int) -> bytes:
-        """Return the recurrent state in a slot, in the stored format."""
+        """Return the recurrent state in a slot, as bytes whose format is the same on every backend."""
 
     def write_slot(self, slot: int, data: bytes | memoryview) -> None: ...
 

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 class ReasoningBudget:
     """Limits a request's reasoning: after `tokens` output tokens, `end_token_ids` are forced.
 
-    `start` is the text with which an output opens its reasoning. It is empty if the prompt has opened it.
+    `start` is the text that opens the reasoning in the output, such as "<think>". It is empty if the prompt
+    has already opened the reasoning.
     """
 
     tokens: int
@@ -74,10 +75,10 @@ class GrammarMatcher:
         )
 
     def compute_bitmask(self, output: NDArray[np.int32], draft_tokens: Sequence[int] = ()) -> GrammarBitmask:
-        """Return the bitmask rows for the token after `output`, and for the token after each draft token.
+        """Return bitmasks of the allowed next tokens: a row after `output`, and a row after each draft token.
 
-        The rows end at the first draft token that the grammar forbids. If the matcher has failed, there are
-        no rows.
+        No rows follow the first draft token that the grammar forbids. If the matcher is in an error state,
+        the result is empty.
         """
         self._consume(output)
         if self._budget and len(output) >= self._budget.tokens and self._is_reasoning(output) is False:
@@ -120,9 +121,10 @@ class GrammarMatcher:
         return np.frombuffer(matcher.compute_bitmask(), np.uint8, width)
 
     def _force_reasoning_end(self, row: NDArray[np.uint8], output: NDArray[np.int32]) -> NDArray[np.uint8]:
-        """Narrow a bitmask row to the next token of the phrase that ends the reasoning.
+        """Return a bitmask that allows only the next token of the end-of-reasoning marker, like "</think>".
 
-        The row is unchanged if the output is not reasoning, or the grammar does not allow that token yet.
+        `row` is the grammar's bitmask for the token after `output`. It is returned unchanged if the output is
+        not in its reasoning section, or if the grammar does not allow that token yet.
         """
         assert self._budget is not None
         end = list(self._budget.end_token_ids)
@@ -134,7 +136,7 @@ class GrammarMatcher:
         return only
 
     def _is_reasoning(self, output: NDArray[np.int32]) -> bool | None:
-        """Return whether the output is inside its reasoning, or None if it is too short to tell."""
+        """Return whether `output` ends inside a reasoning section, or None if it is too short to tell."""
         assert self._budget is not None
         token_bytes = self._vocabulary.tokens.__getitem__
         token_ids = output[self._num_leading_blanks :].tolist()

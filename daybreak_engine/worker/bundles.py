@@ -1,4 +1,7 @@
-"""Serves the model's bundle (config, tokenizer and chat template), so gateways need no model folder."""
+"""Lets gateways download the model's config, tokenizer and chat template from this worker.
+
+These files are called the bundle. With them, a gateway needs no model folder of its own.
+"""
 
 from collections.abc import AsyncIterator
 
@@ -11,10 +14,11 @@ PIECE_BYTES = 2**20
 
 
 def serve_bundle(node: Node, bundle: Bundle) -> None:
-    """Serve `bundle` on the node's gRPC server, and announce its digest to the mesh.
+    """Add the gRPC service from which gateways download the model's config, tokenizer and chat template.
 
-    Call this before the node starts. The bundle is kept in memory, because its folder may get a newer
-    revision.
+    `bundle` holds those files. Its digest is added to this worker's registration in Redis, so call this
+    before `node` starts. The files are served from memory, because the model's folder may be overwritten with
+    a newer revision.
     """
     add_BundlesServicer_to_server(_Servicer(bundle), node.server)
     node.members.describe(bundle=bundle_digest(bundle))

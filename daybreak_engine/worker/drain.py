@@ -1,9 +1,11 @@
-"""Migrates a draining worker's requests to other decode workers.
+"""Migrates the requests of a worker that is shutting down (draining) to other decode workers.
 
 A running request moves by the same KV transfer as a prefilled prompt:
 
-1. The migration target prefetches the request's full blocks, while the request goes on decoding here.
-2. After its next token, the request is held for transfer, and the gateway is told the target.
+1. Another decode worker, the migration target, prefetches the request's full blocks, while the request goes
+   on decoding here.
+2. After its next token, the request stops but keeps its KV, and the gateway is told which worker is the
+   target.
 3. The gateway calls `Decode` on the target with this worker as the source, and the target pulls the rest.
 
 Because of the prefetch, the pause in the stream does not grow with the context.
@@ -31,7 +33,7 @@ MAX_CONCURRENT_MIGRATIONS = 8
 
 
 class Drainer:
-    """Moves the requests of one draining worker elsewhere."""
+    """Moves the requests of a worker that is shutting down to other decode workers."""
 
     def __init__(self, node: Node, engine_loop: EngineLoop) -> None:
         self._node = node
@@ -40,10 +42,11 @@ class Drainer:
         self._round_robin = itertools.count()
 
     def migrate_requests(self) -> bool:
-        """Start moving whichever requests can move now, and return whether the worker is empty.
+        """Start migrating running requests to other workers, and return whether no request is left.
 
-        The node calls this repeatedly during a drain. Requests that are not running yet are rejected, so that
-        the gateway retries them elsewhere. If there is no migration target, all requests finish here.
+        This is called repeatedly while the worker drains before a shutdown. Requests that are not running yet
+        are rejected, so that the gateway retries them elsewhere. If no other decode worker can take requests,
+        all of them finish on this worker.
         """
         handles, targets = self._engine_loop.handles, self._migration_targets()
         for handle in [handle for handle in self._migrations if handle.request not in handles]:
@@ -61,10 +64,11 @@ class Drainer:
         return not handles
 
     def _migration_targets(self) -> list[Member]:
-        """Return the decode workers that can pull this worker's KV cache, preferring its own zone.
+        """Return the other decode workers of the same model that can take over this worker's requests.
 
-        A worker in another zone must be able to call this one. While Redis is unreachable, the link to other
-        zones may be down too, so they are left out.
+        Workers in this worker's zone are preferred. If there are none, the result is the workers in other
+        zones that can connect to this worker. Those are left out while Redis is unreachable, because the
+        network between the zones may be down too.
         """
         members, me = self._node.members, self._node.members.me
         peers = [m for m in members.ready("decode") if m.id != me.id and m.serves(me.model, me.revision)]
@@ -73,9 +77,10 @@ class Drainer:
         return [m for m in peers if m.zone == me.zone] or far
 
     async def _migrate(self, handle: RequestHandle, target: Member) -> None:
-        """Have `target` prefetch the request's blocks, then hold the request for transfer.
+        """Have the worker `target` copy the request's KV blocks, then stop the request so that it can move.
 
-        The request keeps decoding here until the target has admitted the prefetch and finished it.
+        The request keeps decoding on this worker during the copy. Afterwards it stops at its next token, and
+        keeps its pages until the remaining KV has been pulled.
         """
         message = write_for_prefetch(handle.message, handle.request.tokens)
         rpc_request = PrefetchRequest(sequence=message, source=self._node.address)

@@ -33,7 +33,11 @@ class EmbeddingsFetcher:
     async def fetch(
         self, channel: grpc.aio.Channel, request: FetchEmbeddingsRequest, shape: tuple[int, int]
     ) -> NDArray[np.float32]:
-        """Return an image's embeddings as [placeholders, hidden size], or raise EmbeddingsLost."""
+        """Fetch an image's embeddings from the vision service at `channel`, or raise EmbeddingsLost.
+
+        `shape` is the expected [placeholder tokens, hidden size]. If another request is already using the
+        image, its copy is returned.
+        """
         key = request.tenant, request.cache_salt, request.digest
         async with self._locks.setdefault(key, asyncio.Lock()):
             rows = self._rows.get(key)

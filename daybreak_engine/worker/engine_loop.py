@@ -4,12 +4,12 @@ The event loop (the main thread) serves gRPC, and has one coroutine and one `Req
 The engine thread, a `ModelThread`, runs commands from a queue, and is the only thread that changes the
 engine. They share no lock:
 
-- Towards the engine, `EngineLoop.submit` queues a command, such as adding or aborting a request or writing a
-  received block.
+- `EngineLoop.submit` queues a command for the engine thread, such as adding or aborting a request or writing
+  a received block.
 - A step is a command too, which queues itself again while there is work. Other commands therefore run between
   steps, and an idle engine sleeps.
 - After each step, one callback on the event loop hands the outputs to their handles, wakes their coroutines,
-  and publishes the prefix cache's changes to the index.
+  and publishes the prefix cache's changes to the Redis index of cached blocks.
 """
 
 import asyncio
@@ -82,8 +82,8 @@ class RequestHandle:
 class EngineLoop:
     """Owns an engine, keeps it stepping on its thread, and delivers its outputs to the request handles.
 
-    Call its public methods from the event loop. `publish` is called there with each change to the prefix
-    cache.
+    Call its public methods from the event loop. `publish(kind, key, present)` is called on the event loop
+    whenever a KV block or a recurrent state checkpoint enters or leaves the prefix cache.
     """
 
     def __init__(
@@ -128,7 +128,7 @@ class EngineLoop:
         self.submit(partial(self.engine.abort, handle.request))
 
     def load(self) -> sequence_pb2.PrefillLoad:
-        """Return the prefill rate and queued prompt tokens, from which gateways estimate the TTFT."""
+        """Return the prefill speed and queued prompt tokens, from which gateways estimate the TTFT."""
         computing = (
             r
             for r in self.handles
@@ -149,12 +149,13 @@ class EngineLoop:
         self._thread.post(run)
 
     async def flush(self) -> None:
-        """Wait until the submitted commands have run."""
+        """Wait until the engine thread has run every command that was submitted so far."""
         await self._thread.call(lambda: None)
 
     def _queue_step(self) -> None:
         """Queue a step if one is needed and none is queued. Runs on the engine thread."""
-        # Cache changes are published by a step. Those of a KV load wait for its end, and go out together.
+        # Only a step publishes changes to the prefix cache. While a request is loading KV, no step is queued
+        # just for that, so that the load's changes go out together.
         has_update = self._changes and not self.engine.scheduler.loading
         if not self._step_queued and (has_update or self.engine.has_work):
             self._step_queued = True
@@ -179,9 +180,10 @@ class EngineLoop:
         self._queue_step()
 
     def _check_health(self, last: EngineCoreOutput) -> None:
-        """Start a self-test after several failed steps in a row, and end the worker if the test fails too.
+        """Count consecutive failed steps, and end the worker if the model itself appears to be broken.
 
-        The test is a one-token prompt that runs alone in its steps.
+        `last` is the last output of the step that just ran. After several failed steps in a row, a one-token
+        prompt runs in a batch of its own, as a self-test. If that fails too, the worker exits.
         """
         if not last.error or isinstance(last.error, RequestError):
             self._failed_steps = 0
@@ -213,7 +215,10 @@ class EngineLoop:
                 handle.notify()
 
     def _deliver(self, updates: list[EngineCoreOutput], changes: list[tuple[FrameKind, bytes, bool]]) -> None:
-        """Hand a step's outputs to their handles, and publish its cache changes. Runs on the event loop."""
+        """Pass a step's outputs to the requests' handles, and publish the step's changes to the prefix cache.
+
+        Runs on the event loop. Each change is (kind, block hash, whether the entry is now cached).
+        """
         for update in updates:
             if handle := self.handles.get(update.request):
                 handle.updates.append(update)

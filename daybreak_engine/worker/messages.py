@@ -27,7 +27,7 @@ _OPTIONAL_FIELDS: tuple[Any, ...] = tuple(
 
 @dataclass(frozen=True)
 class SharedPrompt:
-    """Holds the tokens and KV block hashes of a prompt that several choices share."""
+    """Holds the tokens and KV block hashes of a prompt, once for all `n` outputs of an API request."""
 
     tokens: NDArray[np.int32]
     keys: KeyChain
@@ -35,7 +35,10 @@ class SharedPrompt:
 
 @dataclass(frozen=True)
 class WorkerConstraints:
-    """Holds the sampling settings that can be large, in the engine's form. Several choices may share them."""
+    """Holds the sampling settings that can be large: logit bias, stop token ids and compiled grammar.
+
+    The `n` outputs of an API request may share one instance.
+    """
 
     logit_bias: LogitBias
     stop_token_ids: frozenset[int]
@@ -47,7 +50,10 @@ class WorkerConstraints:
 def read_prompt(
     message: sequence_pb2.Sequence, architecture: Architecture, fingerprint: bytes
 ) -> SharedPrompt:
-    """Validate a shared prompt's tokens, and compute its block hashes under the model's `fingerprint`."""
+    """Validate the tokens of a prompt that `n` outputs share, and compute its KV block hashes.
+
+    `fingerprint` identifies the model, and is part of every hash.
+    """
     tokens = _read_token_ids(message.token_ids, architecture)
     spans = (ImageSpan(span.digest, span.offset, span.length) for span in message.images)
     keys = KeyChain(fingerprint, message.tenant, spans, message.cache_salt)
@@ -98,14 +104,18 @@ def read_request(
 
 
 def reply_token_ids(message: sequence_pb2.Sequence) -> Sequence[int]:
-    """Return the output tokens in a message, which earlier attempts at the same choice generated."""
+    """Return the output tokens that a `Sequence` message already contains.
+
+    There are some only if generation is being resumed, for example after a failover or a migration.
+    """
     return message.token_ids[0 if message.shared_prompt else message.prompt_length :]
 
 
 def write_for_prefetch(message: sequence_pb2.Sequence, tokens: NDArray[np.int32]) -> sequence_pb2.Sequence:
-    """Return the message that lets another worker prefetch a running sequence's KV blocks.
+    """Build the `Sequence` message that tells another worker which KV blocks to copy before a migration.
 
-    The message has all of the sequence's `tokens`, since that worker does not hold the shared prompt.
+    `message` is the request as it first arrived, and `tokens` are its prompt and output so far. The result
+    spells out all the tokens, because the other worker cannot resolve a prompt that `message` names by id.
     """
     return sequence_pb2.Sequence(
         id=message.id,
@@ -134,7 +144,11 @@ def _check_token_ids(token_ids: NDArray[np.int32], architecture: Architecture) -
 def _read_image(
     span: sequence_pb2.ImageSpan, prompt: NDArray[np.int32], placeholder: int | None
 ) -> ImageInput:
-    """Convert an image's span, and find the positions of the prompt's placeholder tokens within it."""
+    """Build the `ImageInput` for the part of `prompt` that one image covers, given by `span`.
+
+    The result lists the positions in that part that hold the image token id, `placeholder`. Raise
+    RequestError if there are none.
+    """
     start, end = span.offset, span.offset + span.length
     positions = start + np.flatnonzero(prompt[start:end] == placeholder)
     if not 0 <= start < end <= len(prompt) or not len(positions):

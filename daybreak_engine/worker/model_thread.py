@@ -19,8 +19,8 @@ STOP_SECONDS = 2.0
 class ModelThread:
     """Runs queued commands in order on one thread, which sleeps while the queue is empty.
 
-    It is a daemon thread. Unlike an executor's, it does not keep the process alive while a model is still
-    loading.
+    It is a daemon thread. Unlike a `ThreadPoolExecutor` thread, it does not keep the process alive while a
+    model is still loading.
     """
 
     def __init__(self, name: str) -> None:
@@ -48,9 +48,10 @@ class ModelThread:
     def start_watchdog(
         self, settings: Settings, device: str, progress: Callable[[], int] = kernel_progress
     ) -> None:
-        """From now on, end the process if a command neither returns nor makes `progress` grow in time.
+        """Start a watchdog that exits the process if a command on this thread hangs.
 
-        Call this once the model is loaded, since loading may take any time.
+        A command hangs if it runs for the step timeout while the counter `progress()` does not change. Call
+        this after the model is loaded, since loading may take any time.
         """
 
         def command_progress() -> tuple[float, int] | None:
@@ -74,7 +75,7 @@ class ModelThread:
         self._commands.put(command)
 
     async def call(self, function: Callable[[], T]) -> T:
-        """Run `function` on the thread after all earlier commands, and return or raise its outcome."""
+        """Run `function` on the thread after all earlier commands, and return its result or re-raise."""
         future: asyncio.Future[T] = self._loop.create_future()
 
         def command() -> None:
@@ -92,7 +93,7 @@ class ModelThread:
             self._loop.call_soon_threadsafe(callback, *args)
 
     def fail(self, error: BaseException) -> None:
-        """Make `watch` raise `error`, which ends the service. Any thread may call this."""
+        """Report a fatal error from any thread. The `watch` coroutine raises it, which ends the service."""
         self.call_on_loop(_resolve, self._fault, None, error)
 
     async def watch(self) -> None:

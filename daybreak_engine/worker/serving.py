@@ -1,6 +1,7 @@
-"""Runs a prefill or decode process from start to end: load the model, join the mesh, serve, and drain.
+"""Runs a prefill or decode process from start to end: load the model, register in Redis, serve, and drain.
 
-Each data-parallel replica has its own engine thread, `Worker` and port, and is a separate member of the mesh.
+Each data-parallel replica has its own engine thread, `Worker` and port, and gateways see it as a separate
+worker.
 """
 
 import asyncio
@@ -50,10 +51,11 @@ async def serve_worker(
     add_servicer: AddServicer,
     drain_signal: DrainSignal | None,
 ) -> None:
-    """Run a worker process until it has drained or is cancelled.
+    """Run a prefill or decode worker until it has shut down gracefully (drained) or is cancelled.
 
-    `load` builds the runner of a worker with one rank, and `add_servicer` adds the role's gRPC service to
-    each replica. A fatal error of the engine is raised, so that the process exits and is replaced.
+    `load` builds the model runner if the worker has only one rank. `add_servicer` adds the prefill or decode
+    gRPC service to each data-parallel replica's server. `drain_signal` starts the graceful shutdown. A fatal
+    error of the engine is raised, so that the process exits and is replaced.
     """
     config, drain_signal = ParallelConfig.of(settings), drain_signal or DrainSignal()
     async with contextlib.AsyncExitStack() as stack:
@@ -100,10 +102,10 @@ async def _until_drained(nodes: Sequence[Node], workers: Sequence[Worker]) -> No
 
 
 def _open_tiers(settings: Settings, replica: int) -> contextlib.AbstractAsyncContextManager[Tiers]:
-    """Open one replica's own memory and disk tiers.
+    """Open the host-memory and disk caches to which one data-parallel replica offloads KV blocks.
 
-    Without --role, --kv-dir belongs to the store node that the same command starts, so the worker has no disk
-    tier.
+    The worker has a disk cache only if it was started with --role. Otherwise the same command also starts a
+    KV store service, which uses --kv-dir.
     """
     folder = settings.kv_dir if settings.role else None
     if folder and settings.data_parallel_size > 1:
@@ -112,7 +114,10 @@ def _open_tiers(settings: Settings, replica: int) -> contextlib.AbstractAsyncCon
 
 
 def _with_own_ports(settings: Settings, replica: int) -> Settings:
-    """Return the settings with the listening and advertised ports raised by the replica's index."""
+    """Return the settings for one data-parallel replica, with its index added to the port numbers.
+
+    This applies to --listen and --advertise. Port 0, which means any free port, stays 0.
+    """
 
     def shifted(address: str, flag: str) -> str:
         host, port = split_address(address, flag)
@@ -125,7 +130,7 @@ def _with_own_ports(settings: Settings, replica: int) -> Settings:
 async def _start(
     settings: Settings, node: Node, model: Model, worker: Worker, add_servicer: AddServicer
 ) -> None:
-    """Register a worker's gRPC services, and announce it to the mesh as ready."""
+    """Add a worker's gRPC services to its server, and register the worker in Redis as ready for requests."""
     runner = worker.engine_loop.engine.runner
     capacity = worker.engine_loop.engine.kv_cache_manager.capacity
     if capacity < model.max_model_len:

@@ -1,11 +1,11 @@
-"""Turns a gateway's `Sequence` messages into engine requests, keeping one copy of inputs that choices share.
+"""Turns a gateway's `Sequence` messages into engine requests, keeping one copy of inputs that they share.
 
-When several choices of an API request have the same long prompt, grammar, or large `logit_bias` and
-`stop_token_ids`, the gateway sends that input to each worker once, in a `Hold` call, and the choices name it
-by id. The worker hashes the prompt and compiles the grammar once. A choice gets its own copy of the token
-ids, 4 bytes each, with its first output token.
+An API request for `n` outputs (choices) arrives as `n` messages. If they have the same long prompt, grammar,
+or large `logit_bias` and `stop_token_ids`, the gateway sends that shared input to each worker once, in a
+`Hold` call, and the messages refer to it by id. The worker hashes the prompt and compiles the grammar once. A
+choice gets its own copy of the token ids, 4 bytes each, when it generates its first token.
 
-A shared input lasts until its `Hold` call is cancelled and no request uses it.
+A shared input is kept until its `Hold` call is cancelled and no request uses it.
 """
 
 import asyncio
@@ -39,14 +39,19 @@ INLINE_TOKENS = 8192
 
 
 class InputLost(Exception):
-    """Signals that a request names a shared input that this worker does not hold.
+    """Signals that a request refers by id to a prompt or to sampling constraints that this worker lacks.
 
-    The worker answers ABORTED, and the gateway sends the input again.
+    The gateway sends such inputs ahead, once for all `n` outputs of an API request. The worker answers
+    ABORTED, and the gateway sends the input again.
     """
 
 
 class RequestReader(SharedInputsServicer):
-    """Builds engine requests from `Sequence` messages, and implements the SharedInputs service."""
+    """Builds engine requests from the gateway's `Sequence` messages.
+
+    It also implements the SharedInputs gRPC service, by which a gateway sends a long prompt or a grammar once
+    for all `n` outputs of an API request.
+    """
 
     def __init__(self, model: Model, engine: EngineCore) -> None:
         self._architecture, self._engine = model.architecture, engine
@@ -57,7 +62,11 @@ class RequestReader(SharedInputsServicer):
         add_SharedInputsServicer_to_server(self, server)
 
     async def Hold(self, request: HoldRequest, context: RpcContext) -> None:  # type: ignore[override]
-        """Parse a shared prompt or constraints, and keep that under its id until the call is cancelled."""
+        """Store a prompt or sampling constraints, so that later `Sequence` messages can refer to them by id.
+
+        The constraints are a grammar, a logit bias and stop token ids. The call responds once the input is
+        stored, and then stays open. The input is dropped when the gateway cancels the call.
+        """
         try:
             held = await run_cancellable(partial(self._read_input, request))
         except RequestError as error:
@@ -73,7 +82,7 @@ class RequestReader(SharedInputsServicer):
                 del self._held[request.id]
 
     async def read(self, message: sequence_pb2.Sequence, *, hold_for_transfer: bool) -> Request:
-        """Validate a message, and return its prepared engine request.
+        """Validate a `Sequence` message, and return a `Request` that is ready to be added to the engine.
 
         With `hold_for_transfer`, the request stops after one token and keeps its KV cache for another worker
         to pull.

@@ -5,8 +5,8 @@ Prefill and decode workers are both a `Worker`, behind different gRPC services.
 A request is one coroutine on the event loop, from the start of its RPC to the end:
 
 1. `Worker.accept` builds the engine request and its `RequestHandle`, and frees both however the RPC ends.
-2. `Worker.run` has `KVReceiver.start` load any KV that the prefill worker, peers or lower tiers have, and add
-   the request to the engine.
+2. `Worker.run` has `KVReceiver.start` load any KV that the prefill worker, other workers or offload caches
+   have, and add the request to the engine.
 3. `Worker.run` then waits for the outputs that `EngineLoop` delivers after each step, and streams them to the
    gateway. Outputs that pile up behind a slow reader are merged into one message. It fetches an image's
    embeddings only if the engine has to compute one of the image's positions.
@@ -64,7 +64,7 @@ class StepFailed(Exception):
 
 
 class Worker:
-    """Connects one engine to the mesh: it runs requests, moves KV in and out, and reports counters."""
+    """Serves one engine to gateways: runs requests, exchanges KV with peers, and reports counters."""
 
     def __init__(
         self, settings: Settings, node: Node, thread: ModelThread, model: Model, runner: Runner, tiers: Tiers
@@ -94,16 +94,18 @@ class Worker:
         self.offloader = Offloader(engine, tiers, StorePool(node))
 
     def _on_pool_change(self, kind: FrameKind, key: bytes, present: bool) -> None:
-        """Update the index when the KV cache gains or loses a frame.
+        """Update the Redis index when a KV block or state checkpoint enters or leaves the prefix cache.
 
-        It stays listed if a lower tier has it.
+        The index tells other services what this worker has cached. An evicted entry stays listed if this
+        worker still has a copy in host memory or on disk.
         """
         self.index.record(name := kind.of(key), present or self._tiers.has(name))
 
     def _on_tier_change(self, name: bytes, present: bool) -> None:
-        """Update the index when the lower tiers gain or lose a frame.
+        """Update the Redis index when a copy offloaded to host memory or disk is added or evicted.
 
-        It stays listed if the KV cache has it.
+        The index tells other services what this worker has cached. `name` identifies a KV block or a state
+        checkpoint. An evicted entry stays listed if the KV cache still has it.
         """
         header = FrameHeader.named(name)
         self.index.record(name, present or self._engine.kv_cache_manager.has(header.kind, header.key))
@@ -125,6 +127,8 @@ class Worker:
         try:
             with self._node.tracing.span(name, kind=SpanKind.SERVER) as span:
                 request = await self.reader.read(message, hold_for_transfer=hold_for_transfer)
+                # This timeout has no deadline. `handle.reject` expires it in order to end the RPC: that
+                # cancels whatever the RPC is awaiting, and raises the TimeoutError that is handled below.
                 async with asyncio.timeout(None) as rejection:
                     handle = RequestHandle(
                         request,
@@ -140,7 +144,12 @@ class Worker:
                         self.offloader.on_finish(request)
                         span.set_attributes(_token_counts(handle))
         except TimeoutError:
-            await abort(context, grpc.StatusCode.UNAVAILABLE, "it drains", ((ERROR_CODE_KEY, SHUTTING_DOWN),))
+            await abort(
+                context,
+                grpc.StatusCode.UNAVAILABLE,
+                "the worker is draining",
+                ((ERROR_CODE_KEY, SHUTTING_DOWN),),
+            )
         except RequestError as error:
             code = ((ERROR_CODE_KEY, error.code),) if error.code else ()
             await abort(context, grpc.StatusCode.INVALID_ARGUMENT, str(error), code)
@@ -155,8 +164,8 @@ class Worker:
         """Add a request to the engine, and pass its updates to `send` until it finishes.
 
         `source` is the address of a worker from which to pull the request's KV, if there is one. Return None
-        when the output is complete. If the request is held for transfer instead, return its last update
-        without sending it.
+        when the output is complete. A request may instead stop early so that another worker continues it,
+        after prefill or in a migration. Its last update is then returned, and not sent.
         """
 
         has_token = False
@@ -169,9 +178,9 @@ class Worker:
             update.kv_is_full = self._engine.kv_cache_manager.is_full
             await send(update)
 
-        if progress := await self.kv_receiver.start(handle, source):
-            await report(progress)
-            if progress.finish_reason:
+        if sender_update := await self.kv_receiver.start(handle, source):
+            await report(sender_update)
+            if sender_update.finish_reason:
                 return None
         while True:
             await handle.until(lambda: handle.updates or handle.missing_images)

@@ -1,8 +1,10 @@
-"""Moves KV cache between workers, for disaggregated prefill and decode and mesh-wide prefix caching.
+"""Moves KV cache between workers, for disaggregated prefill and decode and for cross-worker prefix caching.
 
-`sender` and `receiver` are the two ends of a KV transfer, and `peers` holds what they agree on.
-`prefix_lookup` fetches a cached prefix from peers, store nodes and lower tiers, and `offload` saves blocks to
-the last two. The bytes travel peer to peer as `kvstore` frames, never through the gateway or Redis.
+`sender` and `receiver` are the two ends of a KV transfer, and `peers` holds what they agree on. `offload`
+saves blocks to the worker's offload tiers (host memory and disk) and to the KV store services.
+`prefix_lookup` fetches a cached prefix from those places or from other workers. The bytes travel directly
+between services, never through the gateway or Redis. Each KV block or recurrent state is sent as one frame: a
+header and a payload.
 
 A KV transfer from prefill to decode goes like this:
 

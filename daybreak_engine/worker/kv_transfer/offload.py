@@ -1,7 +1,7 @@
-"""Copies full blocks and state checkpoints from the KV cache to the lower tiers and store nodes.
+"""Saves KV blocks and recurrent state checkpoints to host memory, disk and the KV store services.
 
-It works in the background, reads outside the engine thread, and holds no pages. A block that is evicted
-before its turn is simply not saved.
+Saving runs in the background, reads outside the engine thread, and pins no pages. A block that is evicted
+from the KV cache before its turn is simply not saved.
 """
 
 import asyncio
@@ -24,15 +24,16 @@ GROWTH_BLOCKS = 16
 
 
 def next_save(blocks: int) -> int:
-    """Return the length in blocks at which a running request, last saved at `blocks`, is saved again.
+    """Return the length in blocks at which a running request's KV is next offloaded.
 
-    It must grow by both GROWTH_BLOCKS and an eighth.
+    `blocks` is the request's length at its last offload. It must grow by GROWTH_BLOCKS or by an eighth,
+    whichever is more.
     """
     return blocks + max(GROWTH_BLOCKS, blocks // 8)
 
 
 class Offloader:
-    """Saves requests' KV blocks to this worker's lower tiers and to the store nodes, from a queue."""
+    """Copies requests' KV blocks to this worker's memory and disk and to the KV store services."""
 
     def __init__(self, engine: EngineCore, tiers: Tiers, pool: StorePool) -> None:
         self._kv_cache, self._runner = engine.kv_cache_manager, engine.runner
@@ -45,11 +46,11 @@ class Offloader:
 
     @property
     def unfinished(self) -> int:
-        """The number of requests that are queued or being saved."""
+        """The number of requests whose KV blocks are queued for offloading, or are being offloaded."""
         return self._saving + len(self._waiting)
 
     def on_progress(self, request: Request) -> None:
-        """Queue a running request for saving, the first time and whenever it has grown enough.
+        """Queue a running request's KV for offloading, on the first call and whenever it has grown enough.
 
         Saving only at the end could be too late, because a full worker reuses a request's pages as soon as it
         finishes.
@@ -59,11 +60,11 @@ class Offloader:
             self._enqueue(request, request.num_full_blocks)
 
     def on_finish(self, request: Request) -> None:
-        """Queue a request that has ended, if it has blocks that were not saved yet."""
+        """Queue an ended request's KV blocks for offloading, unless all of them were queued before."""
         self._enqueue(request, len(request.key_chain.keys))
 
     async def run(self) -> None:
-        """Save queued requests until cancelled."""
+        """Offload the KV blocks of queued requests, a few requests at a time. Runs until cancelled."""
         async with asyncio.TaskGroup() as tasks:
             for _ in range(MAX_CONCURRENT_SAVES):
                 tasks.create_task(self._work())
@@ -91,9 +92,10 @@ class Offloader:
             self._saving -= 1
 
     def _entries(self, request: Request) -> list[Entry]:
-        """Return an entry for each of the request's cached blocks, in order, then each state checkpoint.
+        """List what to offload for a request: its cached KV blocks in order, then their state checkpoints.
 
-        A checkpoint adds bytes but saves no more compute, so its size lowers the weight of all the entries.
+        Each entry has a weight, which decides how long a cache keeps it. A recurrent model's checkpoint takes
+        space but saves no further compute, so its size lowers the weight of all the request's entries.
         """
 
         def is_here(key: bytes) -> bool:

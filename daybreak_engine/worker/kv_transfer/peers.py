@@ -1,6 +1,7 @@
-"""Defines what both ends of a KV transfer agree on: who may exchange state, and which frames carry it.
+"""Defines what both ends of a KV transfer must agree on: the model, and the headers of the data sent.
 
-Services exchange state only if their fingerprints are equal (see `weights.loader.LoadedModel`).
+Services exchange KV only if their model fingerprints are equal. A fingerprint is a hash that identifies the
+weights, quantization and dtypes (see `weights.loader.LoadedModel`).
 """
 
 import logging
@@ -24,16 +25,19 @@ FINGERPRINT_MISMATCH = (
 
 
 class FingerprintCheck:
-    """Compares peers' model fingerprints with this service's, and logs each different one once."""
+    """Checks that another worker runs the same weights, quantization and dtypes, by comparing fingerprints.
+
+    A warning is logged once for each fingerprint that differs from this worker's.
+    """
 
     def __init__(self, fingerprint: bytes) -> None:
         self._ours = fingerprint
         self._reported: set[bytes] = set()
 
     def allows(self, fingerprint: bytes, peer: str) -> bool:
-        """Return whether state may be exchanged with a peer that has this fingerprint.
+        """Return whether a peer's model `fingerprint` equals this worker's, so that they may exchange KV.
 
-        `peer` names it in the log.
+        `peer` names the other worker in the warning that a mismatch logs.
         """
         if fingerprint != self._ours and fingerprint not in self._reported:
             self._reported.add(fingerprint)
@@ -43,19 +47,23 @@ class FingerprintCheck:
 
 
 def block_header(runner: Runner, key: bytes) -> FrameHeader:
-    """Return the expected header of the full KV block with this key."""
+    """Return the header (kind, hash and size) with which the full KV block with the hash `key` is sent."""
     return FrameHeader(FrameKind.BLOCK, key, runner.block_bytes)
 
 
 def state_checkpoint_header(runner: Runner, key: bytes) -> FrameHeader:
-    """Return the expected header of the state checkpoint that follows the block with this key."""
+    """Return the header (kind, hash and size) with which a checkpoint of recurrent state is sent.
+
+    The checkpoint is the state at the end of the KV block whose hash is `key`.
+    """
     return FrameHeader(FrameKind.STATE_CHECKPOINT, key, runner.state_checkpoint_bytes)
 
 
 def tail_headers(runner: Runner, request: Request, length: int) -> tuple[FrameHeader, FrameHeader]:
-    """Return the headers of the two frames that end a KV transfer of `length` tokens.
+    """Return the headers of the last two items in a KV transfer of the request's first `length` tokens.
 
-    They are the partial block and the recurrent state. Both are always sent, even if empty.
+    The first item is the final, partial KV block, and the second is the recurrent state. Both are always
+    sent, even if empty.
     """
     key = request.key_chain.tail_key(request.tokens[:length])
     partial_bytes = runner.block_bytes * (length % BLOCK_TOKENS) // BLOCK_TOKENS

@@ -1,15 +1,16 @@
-"""Finds a request's longest cached prefix outside this worker's KV cache, and fetches its frames.
+"""Finds a request's longest prefix that is cached outside this worker's KV cache, and fetches its KV.
 
-The prefix may be in the worker's own tiers, in other workers, or in store nodes. A remote hit costs three
-round trips, whatever the prompt's length:
+The prefix may be in the worker's own offload tiers (host memory and disk), in other workers, or in the KV
+store services. A remote hit costs three round trips, whatever the prompt's length:
 
-1. One Redis script finds how long a prefix each compatible worker has, and the store nodes together.
-2. If any has more than this worker, one Redis pipeline asks which frames the two best workers and the store
-   nodes have.
+1. One Redis script finds how long a prefix each compatible worker has, and how long a prefix the KV stores
+   have between them.
+2. If any of those prefixes is longer than this worker's, one Redis pipeline asks which blocks the KV stores
+   and the two workers with the longest prefixes have.
 3. One `Fetch` goes to each source that is needed, all at once.
 
-A request that waits for pages reads ahead into host memory. The last two steps are then repeated for what is
-left.
+While a request waits for pages, its blocks are read ahead into host memory. Once it has pages, steps 2 and 3
+are repeated for the blocks that are still missing.
 """
 
 import asyncio
@@ -39,17 +40,17 @@ _PEERS_ASKED = 2
 
 @dataclass(frozen=True)
 class ExternalPrefix:
-    """Describes a prefix that can be fetched: its length in blocks, and where to ask for it."""
+    """Describes a prompt prefix whose KV can be fetched: its length in blocks, and the services to ask."""
 
     blocks: int
-    members: Sequence[Member] = ()  # Candidate sources. The index says which of them has which frame.
+    members: Sequence[Member] = ()  # Candidate services. The Redis index says which has which block.
     address: str = ""  # The address of a worker that is known to have the whole prefix, if any.
     # The frames that were read ahead while the request waited for pages.
     early: dict[FrameHeader, Payload] = field(default_factory=dict)
 
 
 class PrefixFetcher:
-    """Looks up and fetches prefixes from this worker's lower tiers, other workers and store nodes."""
+    """Finds and fetches the KV of cached prefixes from host memory, disk, other workers and the KV stores."""
 
     def __init__(
         self,
@@ -69,10 +70,11 @@ class PrefixFetcher:
         self._loads = Counter[bytes]()  # The loads in progress, counted by the key of their last block.
 
     async def find(self, request: Request, avoid: Collection[str], max_blocks: int) -> ExternalPrefix | None:
-        """Return the request's longest fetchable prefix up to `max_blocks`, or None if no load is needed.
+        """Find the longest prefix of the request, up to `max_blocks`, whose KV can be fetched from somewhere.
 
-        No load is needed if the KV cache already has as much as any source, unless that part may be evicted
-        while the request queues. Members whose address is in `avoid` are not considered.
+        Return None if this worker's KV cache already has as long a prefix as any source. The exception is a
+        request that will probably have to queue: its cached blocks may be evicted meanwhile, so the prefix is
+        returned if an offloaded copy may exist. Services whose address is in `avoid` are not considered.
         """
         ready, me = self._node.members.ready, self._node.members.me
         stores = [member for member in ready("kvstore") if member.address not in avoid]
@@ -103,15 +105,19 @@ class PrefixFetcher:
         return ExternalPrefix(here + held.longest, best[:_PEERS_ASKED] + stores)
 
     def frames(self, request: Request, prefix: ExternalPrefix) -> Frames:
-        """Fetch the frames of `prefix` that an admitted request lacks, in order, up to the first miss."""
+        """Fetch the KV blocks of `prefix` that the request still lacks, and yield (header, payload) pairs.
+
+        The blocks come in order, followed by the state checkpoint if a recurrent model needs it. The stream
+        ends at the first item that no source has.
+        """
         return self._gather(self._headers(request, request.num_full_blocks, prefix), prefix)
 
     @contextlib.contextmanager
     def reading_ahead(self, request: Request, prefix: ExternalPrefix) -> Iterator[asyncio.Task[None]]:
-        """Read a prefix's frames into `prefix.early` while the request waits for pages.
+        """Start fetching the KV blocks of `prefix` into host memory while the request waits for pages.
 
-        Wrap the whole load in this context, and cancel the task that it yields once the request has its
-        pages. On exit, the frames are dropped.
+        The blocks are kept in `prefix.early`. Wrap the whole load in this context, and cancel the task that
+        it yields once the request has its pages. On exit, the buffered blocks are dropped.
         """
         last_key, taken = request.key_chain.keys[prefix.blocks - 1], 0
         # Only the first load of a prefix reads ahead. Later ones, such as other choices, will share its
@@ -152,9 +158,10 @@ class PrefixFetcher:
         )
 
     def _held_here(self, request: Request, pooled: int, max_blocks: int) -> int:
-        """Return the length in blocks of the usable prefix in the KV cache and this worker's tiers together.
+        """Return the length in blocks of the request's longest prefix that this worker has locally.
 
-        `pooled` is the length of the hit in the KV cache alone.
+        The blocks may be in the KV cache, or offloaded to host memory or disk. `pooled` is the length of the
+        hit in the KV cache alone. In a recurrent model, the prefix must end at a state checkpoint.
         """
         keys, blocks = request.key_chain.keys, pooled
 
@@ -172,7 +179,11 @@ class PrefixFetcher:
         return blocks
 
     def _headers(self, request: Request, start: int, prefix: ExternalPrefix) -> list[FrameHeader]:
-        """Return the headers of the prefix's blocks from `start` on, then of any state checkpoint."""
+        """Return the headers of what to fetch: the KV blocks of `prefix`, from block number `start` on.
+
+        In a recurrent model, the header of the state checkpoint at the prefix's end follows, unless that
+        checkpoint is already cached.
+        """
         keys = request.key_chain.keys
         headers = [block_header(self._runner, key) for key in keys[start : prefix.blocks]]
         if self._runner.num_slots and not self._kv_cache.has(
@@ -182,7 +193,11 @@ class PrefixFetcher:
         return headers
 
     async def _gather(self, headers: list[FrameHeader], prefix: ExternalPrefix) -> Frames:
-        """Fetch each frame from its nearest source: read-ahead memory, local tiers, or other members."""
+        """Fetch the KV blocks and checkpoints that `headers` name, each from its nearest source, in order.
+
+        The read-ahead buffer is nearest, then this worker's offloaded copies, then other workers and KV
+        stores.
+        """
 
         async def read_early(headers: Sequence[FrameHeader]) -> Frames:
             for header in headers:

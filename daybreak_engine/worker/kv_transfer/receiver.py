@@ -1,8 +1,8 @@
 """Implements the receiving end of KV transfer: load a request's KV from elsewhere, then start the request.
 
-Nothing here fails a request. If a frame is damaged, or the sender dies or drops the request, the blocks that
-arrived intact are kept and a warning is logged. The index is then asked for more, and the rest is recomputed.
-The sender is not avoided for later requests.
+Nothing here fails a request. If a block is damaged, or the sender dies or drops the request, the blocks that
+arrived intact are kept and a warning is logged. The receiver then looks for the missing blocks in other
+caches, and the engine recomputes the rest. Later requests may still use the same sender.
 """
 
 import contextlib
@@ -49,11 +49,11 @@ class KVReceiver:
         self._unflushed = 0
 
     async def start(self, handle: RequestHandle, source: str) -> SequenceUpdate | None:
-        """Load as much of a request's KV as can be had, and add the request to the engine.
+        """Load whatever KV other workers and caches have for a request, and add the request to the engine.
 
-        If `source` is a worker's address, pull the KV from there, and on success return that worker's update,
-        with the token that it sampled. Otherwise, or if the transfer fails, fetch the longest cached prefix
-        and return None.
+        `source` is the address of the worker that prefills or hands off the request, or empty if there is
+        none. If the KV transfer from `source` succeeds, return that worker's update, which has the token that
+        it sampled. Otherwise fetch the longest cached prefix, and return None.
         """
         request, name, avoid = handle.request, handle.message.id, list(handle.message.avoid)
         while source and await self._await_transfer(name, source):
@@ -61,8 +61,8 @@ class KVReceiver:
             await self._reserve(handle)
             with self._node.tracing.span("transfer", {"daybreak.source": source}) as span:
                 span.set_attribute("daybreak.blocks", len(request.key_chain.keys) - request.num_full_blocks)
-                if progress := await self._pull(request, name, source):
-                    return progress
+                if sender_update := await self._pull(request, name, source):
+                    return sender_update
                 mark_failed(span, "incomplete")
             if request.status is RequestStatus.LOADING_KV:
                 break
@@ -82,9 +82,10 @@ class KVReceiver:
             await self._load(handle, ExternalPrefix(blocks, address=source))
 
     async def _load(self, handle: RequestHandle, prefix: ExternalPrefix) -> bool:
-        """Reserve the request's pages and fetch `prefix` into them.
+        """Allocate the request's pages, and fetch the KV blocks of `prefix` into them.
 
-        Return whether the prefix's state checkpoint is now cached, or queued for the engine.
+        Return whether the checkpoint of recurrent state at the end of `prefix` has arrived or was already
+        cached. The result matters only in a recurrent model.
         """
         request, kind = handle.request, FrameKind.BLOCK
         with self._prefix_fetcher.reading_ahead(request, prefix) as reading:
@@ -105,9 +106,10 @@ class KVReceiver:
         )
 
     async def _fall_back(self, handle: RequestHandle, prefix: ExternalPrefix, avoid: list[str]) -> None:
-        """Load an earlier state checkpoint, because the one at the end of `prefix` did not arrive.
+        """Load an earlier recurrent state checkpoint, because the one at the end of `prefix` did not arrive.
 
-        In a recurrent model, the blocks that did arrive are useful only as far as a checkpoint.
+        A recurrent model can resume only from a checkpoint, so the KV blocks that did arrive are useless
+        without one. Services whose address is in `avoid` are not asked.
         """
         request = handle.request
         await self._engine_loop.flush()
@@ -121,16 +123,16 @@ class KVReceiver:
         return self._node.channels.get(address).get_state() != grpc.ChannelConnectivity.READY
 
     async def _reserve(self, handle: RequestHandle) -> None:
-        """Add the request to the engine for a KV load, and wait until it has its pages."""
+        """Queue the request in the engine, and wait until it has pages into which its KV can be loaded."""
         # Queue time starts here. Until now the request waited for other workers.
         handle.queued_at = time.monotonic()
         self._engine_loop.submit(partial(self._engine.add, handle.request, load_kv=True))
         await handle.until(lambda: handle.request.status is RequestStatus.LOADING_KV)
 
     async def _await_transfer(self, name: str, source: str) -> bool:
-        """Wait until `source` has admitted the request with id `name`.
+        """Wait until the worker at `source` has scheduled the request with the id `name`, and return True.
 
-        Return False if it cannot be pulled.
+        Return False if the call fails, for example because that worker is down or has dropped the request.
         """
         rpc_request = pb.AwaitTransferRequest(id=name, fingerprint=self._runner.fingerprint)
         try:
@@ -143,7 +145,8 @@ class KVReceiver:
     async def _pull(self, request: Request, name: str, source: str) -> SequenceUpdate | None:
         """Stream the request's KV from `source` into its pages, and let the engine start decoding.
 
-        Return the sender's update, or None if the transfer failed or the sender preempted the request.
+        `name` is the request's id on the sending worker. Return the sender's update, which has the token that
+        it sampled. Return None if the transfer failed or the sender preempted the request.
         """
         known = request.num_full_blocks
         tail_parts = tail_headers(self._runner, request, request.num_tokens)
@@ -151,7 +154,7 @@ class KVReceiver:
             [*(block_header(self._runner, k) for k in request.key_chain.keys[known:]), *tail_parts]
         )
         tail: list[Payload] = []
-        progress = SequenceUpdate()
+        sender_update = SequenceUpdate()
         transport = self._fetcher.transport
         rpc_request = pb.PullRequest(
             id=name,
@@ -169,14 +172,14 @@ class KVReceiver:
                         tail.append(payload)
                     else:
                         await self._write_frame(request, header, payload)
-                progress = message.update
-            if not progress.finish_reason:
-                if not assembler.complete or len(progress.token_ids) != 1:
+                sender_update = message.update
+            if not sender_update.finish_reason:
+                if not assembler.complete or len(sender_update.token_ids) != 1:
                     raise FrameError("the stream ended early")
                 self._engine_loop.submit(
-                    partial(self._engine.finish_transfer, request, KVTail(*tail), progress.token_ids[0])
+                    partial(self._engine.finish_transfer, request, KVTail(*tail), sender_update.token_ids[0])
                 )
-            return progress
+            return sender_update
         except TRANSFER_ERRORS as error:
             if isinstance(error, grpc.aio.AioRpcError) and error.code() == PREEMPTED:
                 self._engine_loop.submit(partial(self._engine.unload, request))
@@ -188,7 +191,10 @@ class KVReceiver:
         return None
 
     async def _write_frame(self, request: Request, header: FrameHeader, payload: Payload) -> None:
-        """Queue a received frame for the engine thread to write, and wait if too many bytes are queued."""
+        """Queue a received KV block or state checkpoint for the engine thread to write into the KV cache.
+
+        If more than WINDOW_BYTES are queued, wait until the engine thread has written them.
+        """
         if header.kind is FrameKind.BLOCK:
             self._engine_loop.submit(partial(self._engine.load_block, request, payload))
         else:

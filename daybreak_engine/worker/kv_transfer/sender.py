@@ -1,8 +1,9 @@
 """Implements the sending end of KV transfer: serve requests' KV and cached blocks to other services.
 
-A prefilled request's pages and slot are held under a lease. It ends when `Pull` ends in any way other than a
-preemption, when the request's own RPC is cancelled, or LEASE_SECONDS after the first token or the last
-message pulled. The blocks stay cached afterwards, so a late decode worker can still fetch them as a prefix.
+After prefill, a request keeps its KV pages and recurrent state for a limited time, called its lease, so that
+the decode worker can pull them. The lease ends when `Pull` ends in any way other than a preemption, when the
+request's own RPC is cancelled, or LEASE_SECONDS after the first token or the last message pulled. The blocks
+stay cached afterwards, so a late decode worker can still fetch them as a prefix.
 
 Blocks are read outside the engine thread, so a transfer never waits for a step.
 """
@@ -53,11 +54,15 @@ class PendingTransfer:
 
     @property
     def has_token(self) -> bool:
-        """Whether the request has sampled its token or finished, so that its KV will not change any more."""
+        """Whether the request has sampled its last token on this worker or finished, so its KV is final."""
         return bool(self.progress.token_ids or self.progress.finish_reason)
 
     def record(self, update: SequenceUpdate) -> None:
-        """Merge an update into `progress`, and wake the transfer. The lease starts with the sampled token."""
+        """Merge an engine update into `self.progress`, and wake the RPCs that are waiting to send the KV.
+
+        Once the request has sampled its token, this also starts the lease: the time limit within which the
+        receiver must pull the KV.
+        """
         logprobs_offset = self.progress.prompt_logprobs_offset or update.prompt_logprobs_offset
         self.progress.MergeFrom(update)
         self.progress.prompt_logprobs_offset = logprobs_offset
@@ -68,7 +73,10 @@ class PendingTransfer:
 
 
 class KVSender(KVSourceServicer):
-    """Implements a worker's KvStore service: KV transfers, and fetches from its KV cache and lower tiers.
+    """Implements the gRPC service through which other services read this worker's KV.
+
+    They can pull a request's KV after prefill or for a migration, or fetch cached blocks from the KV cache
+    and its offload tiers (host memory and disk).
 
     `pools_are_memory` says that the KV cache is in this process's host memory, so the event loop can copy
     from it without a thread.
@@ -96,7 +104,7 @@ class KVSender(KVSourceServicer):
 
     @contextlib.contextmanager
     def hold_for_transfer(self, name: str, handle: RequestHandle) -> Iterator[PendingTransfer]:
-        """Let peers pull the request's KV under the id `name`, for as long as the context lasts."""
+        """Let another worker pull the request's KV under the id `name`, until the context exits."""
         if name in self._transfers:
             raise RequestError(f"The KV transfer id {name!r} is in use. Give each attempt its own.")
         self._transfers[name] = transfer = PendingTransfer(handle)
@@ -114,7 +122,10 @@ class KVSender(KVSourceServicer):
     async def AwaitTransfer(
         self, message: pb.AwaitTransferRequest, context: RpcContext
     ) -> pb.AwaitTransferResponse:
-        """Answer once the request has been admitted here, so that the caller may reserve pages and pull."""
+        """Respond once this worker has scheduled the request that `message` names.
+
+        The receiving worker waits for the response before it allocates pages and calls `Pull`.
+        """
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(ARRIVAL_TIMEOUT_SECONDS):
                 while message.id not in self._transfers:
@@ -128,7 +139,11 @@ class KVSender(KVSourceServicer):
         return pb.AwaitTransferResponse()
 
     async def Pull(self, message: pb.PullRequest, context: RpcContext) -> None:
-        """Stream a request's KV to the caller, then end the lease, unless the request was preempted."""
+        """Stream a request's KV to the calling worker, then let this worker free the request's pages.
+
+        If the request is preempted during the stream, the call fails with the status PREEMPTED, and the
+        request stays available for another `Pull`.
+        """
         transfer = await self._find(message, context)
         preempted = False
         try:
@@ -143,9 +158,10 @@ class KVSender(KVSourceServicer):
     async def _stream_state(
         self, transfer: PendingTransfer, message: pb.PullRequest, context: RpcContext
     ) -> bool:
-        """Send full blocks as they are computed, then the tail and the merged update.
+        """Stream a request's KV to the caller, and return False if the request is preempted before the end.
 
-        Return False if the request was preempted before the end.
+        Full blocks are sent as they are computed. Then come the partial block and the recurrent state, and
+        last an update with the sampled token.
         """
         request, sent, start = transfer.handle.request, max(message.known_blocks, 0), time.monotonic()
 
@@ -195,7 +211,10 @@ class KVSender(KVSourceServicer):
         return self._tiers.read(header, is_hit) if payload is None else payload
 
     def _cached(self, headers: Iterable[FrameHeader], tail_of: PendingTransfer | None) -> Iterator[Frame]:
-        """Yield the cached frames for `headers` up to the first miss, then the tail of `tail_of` if given."""
+        """Yield (header, payload) for each cached KV block in `headers`, stopping at the first miss.
+
+        If `tail_of` is given, that request's partial block and recurrent state follow.
+        """
         yield from read_until_miss(headers, self._read_any_tier, is_hit=False)
         if tail_of and (tail := self._kv_cache.read_tail(tail_of.handle.request)):
             partial_block, slot = tail_headers(
@@ -207,9 +226,10 @@ class KVSender(KVSourceServicer):
     async def _find(
         self, message: pb.AwaitTransferRequest | pb.PullRequest, context: RpcContext
     ) -> PendingTransfer:
-        """Return the pending transfer that a call names.
+        """Return the pending KV transfer with the id in `message`.
 
-        Abort the call if there is none, or fingerprints differ.
+        Abort the RPC if there is no such transfer, or if the caller's model fingerprint differs from this
+        worker's.
         """
         transfer = self._transfers.get(message.id)
         if not self._fingerprint_check.allows(message.fingerprint, context.peer()):
@@ -222,6 +242,6 @@ class KVSender(KVSourceServicer):
 
     @staticmethod
     async def _check_live(transfer: PendingTransfer, context: RpcContext) -> None:
-        """Abort the call if the request's state was released before its output was complete."""
+        """Abort the RPC with NOT_FOUND if this worker has dropped the request before it finished."""
         if transfer.withdrawn and not transfer.progress.finish_reason:
             await abort(context, grpc.StatusCode.NOT_FOUND, "the request was dropped, or its lease has ended")

@@ -19,7 +19,7 @@ async def test_a_reply_stops_only_for_the_state_that_it_gained_last(mesh, layout
     queued = old.decode(sequence(text(10)))
     await old.shows(waiting=1)
     await old.drain()
-    with pytest.raises(grpc.aio.AioRpcError, match="it drains"):
+    with pytest.raises(grpc.aio.AioRpcError, match="the worker is draining"):
         await read(queued)
     while not (update := (await call.read()).update).held_for_transfer:
         tokens += update.token_ids
