@@ -246,16 +246,16 @@ class Backend:
         angles = angles if positions.ndim == 1 else angles.sum(1)
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * magnitude
 
-    def apply_rotary_emb(self, x: Tensor, angles: Tensor, interleaved: bool = False) -> None:
+    def apply_rotary_emb(self, x: Tensor, cos_sin: Tensor, interleaved: bool = False) -> None:
         """Apply rotary position embeddings in place to each head of `x`, which is [tokens, heads, width].
 
-        `angles` holds the cosines and sines from `rotary_cos_sin`, as [tokens, 2 * n]. Only the first 2 * n
+        `cos_sin` holds the cosines and sines from `rotary_cos_sin`, as [tokens, 2 * n]. Only the first 2 * n
         channels of a head are rotated. Channel i is paired with channel i + n (NeoX style), or if
         `interleaved` with the adjacent channel (GPT-J style).
         """
-        rotated = x[..., : angles.shape[1]]
+        rotated = x[..., : cos_sin.shape[1]]
         first, second = (rotated[..., 0::2], rotated[..., 1::2]) if interleaved else rotated.chunk(2, dim=-1)
-        cos, sin = angles[:, None].chunk(2, dim=-1)
+        cos, sin = cos_sin[:, None].chunk(2, dim=-1)
         first[:], second[:] = first * cos - second * sin, second * cos + first * sin
 
     def hadamard(self, x: Tensor, block: int) -> Tensor:

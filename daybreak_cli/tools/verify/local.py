@@ -38,7 +38,7 @@ def verify_model(report: VerifyReport, given: Settings, options: checks.VerifyOp
     if (options.tokens or 0) > (maximum := model.architecture.max_positions):
         raise SetupError(f"--tokens is {options.tokens}, but the model has {maximum} positions. Lower it.")
     if parallel_settings.nnodes > 1:
-        raise SetupError("The gate runs on one host. Leave out `nnodes`, and check the cluster with --url.")
+        raise SetupError("--release runs on one host. Leave out `nnodes`, and check the cluster with --url.")
     scope, network = checks.declare_network(model)
     check_parallel_sizes(ParallelConfig.of(parallel_settings), scope.divisions, network.num_layers)
 

@@ -33,6 +33,7 @@ from quant.smoothing import smoothing_factors
 from testkit.checkpoints import TOKEN_ID
 from testkit.engine import all_logits, make_runner
 from tests.daybreak_engine.weights.test_loader import edit_tensors
+from tests.manifests import write_manifest
 from tests.quant.formats import convert, edit_json, fp8
 from tests.quant.test_cache import modes
 
@@ -253,6 +254,7 @@ def test_an_expert_that_gets_no_tokens_is_quantized_well(checkpoint, text, tmp_p
     quantize(source, tmp_path / "out", "w4a16", text, max_size=10**9)
     for folder in (source, tmp_path / "out"):
         edit_tensors(folder, lambda tensors: tensors[f"{layer}.gate.e_score_correction_bias"][2].fill_(99))
+    write_manifest(tmp_path / "out")
     assert divergence(source, tmp_path / "out") < divergence(source, source, quantization="w4a16")
 
 
