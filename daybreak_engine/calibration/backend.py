@@ -38,7 +38,7 @@ SAMPLED_EXPERTS, SAMPLED_OUTPUTS = 16, 256  # The sample of weights on which smo
 
 @dataclass
 class ExpertRows:
-    """Holds the rows that are routed to one expert, in ascending order."""
+    """Holds the indices, in ascending order, and the routing weights of the tokens routed to one expert."""
 
     number: int
     rows: Tensor
@@ -48,7 +48,11 @@ class ExpertRows:
 
 
 class CalibrationRows(NamedTuple):
-    """Describes the groups of rows in the activations, which the module's docstring explains."""
+    """Says how the rows (one per token) of a calibration batch are divided.
+
+    The calibration text comes first. Two copies of the held-out text follow: the first runs with the
+    quantized weights, and the second with the float weights for comparison.
+    """
 
     num_calibration: int
     num_held_out: int  # In each of the two copies.
@@ -56,8 +60,9 @@ class CalibrationRows(NamedTuple):
 
 
 class CalibratingBackend(FloatBackend):
-    """Quantizes each matrix on the activations that reach it, and continues with the quantized result.
+    """Quantizes each weight matrix when the forward pass first uses it, calibrating on the matrix's inputs.
 
+    The pass continues with the quantized matrix's output, so later matrices can compensate for its error.
     Call `begin` before the forward pass, and `end_layer` after each layer.
     """
 
@@ -69,10 +74,11 @@ class CalibratingBackend(FloatBackend):
         save: Callable[[Mapping[str, Tensor]], None],
         errors: dict[str, float],
     ) -> None:
-        """Prepare to calibrate `network`, whose tensors get the given `formats`, by tensor name.
+        """Prepare to calibrate `network`. `formats` maps the name of each tensor to quantize to its format.
 
-        `save` is called with the tensors that differ from the checkpoint's. `errors` is filled in with the
-        relative error of each matrix's output on the held-out text.
+        `rows` says which tokens of the batch are calibration text and which are held out. `save` is called
+        with each new or changed tensor of the output checkpoint. `errors` is filled in with the relative
+        error of each matrix's output on the held-out text.
         """
         self._formats, self._save, self.errors = formats, save, errors
         self._num_calibration, self._scored = rows.num_calibration, rows.scored
@@ -85,11 +91,11 @@ class CalibratingBackend(FloatBackend):
         self._pending: dict[str, tuple[Matrix, QuantizedMatrix]] = {}
 
     def quantize_table(self, source: TensorSlice, values: Tensor, save: bool = True) -> Tensor:
-        """Quantize the embedding table or the output head with RTN, and return the dequantized values.
+        """Quantize the embedding table or the LM head by round-to-nearest, and return the dequantized values.
 
-        GPTQ is not used, because a table that is read one row at a time cannot compensate for its errors. A
-        table that has no format is returned unchanged. Pass `save=False` for a tied head, which was saved as
-        the embeddings.
+        GPTQ is not used, because a table that is read one row at a time cannot compensate for its errors. If
+        `source` is to stay in float, `values` is returned unchanged. With `save`, the quantized tensors go
+        into the output checkpoint. Pass False for a tied head, which was already saved as the embeddings.
         """
         if (format := self._formats.get(source.name)) is None:
             return values
@@ -105,9 +111,10 @@ class CalibratingBackend(FloatBackend):
             self._save_matrix(matrix.sources, quantized)
 
     def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-        """Return the norm of `x`, and choose smoothing factors if a quantized matrix consumes it.
+        """Apply RMSNorm to `x`, and choose SmoothQuant factors if the result feeds a matrix to be quantized.
 
-        The norm's weight is saved divided by the factors. The returned activations are not smoothed.
+        The norm's weight is divided by the factors and saved for the output checkpoint. The returned
+        activations are not divided: the next matmul does that.
         """
         normed, norm = super().rms_norm(x, weight, eps), self._norms.get(id(weight))
         if (
@@ -125,11 +132,12 @@ class CalibratingBackend(FloatBackend):
         return normed
 
     def multiply(self, x: Tensor, matrix: Matrix, index: int = 0) -> Tensor:
-        """Quantize `matrix` with SmoothQuant and GPTQ on the calibration rows, and multiply `x` by it.
+        """Quantize `matrix` with SmoothQuant and GPTQ, calibrating on `x`, and return the product of the two.
 
-        A matrix that stays in float, such as a router, only absorbs the smoothing factors of its input. For
-        the output head, the result has just the scored rows: the quantized model's, and then the float
-        model's.
+        The rows of `x` are the calibration tokens and two copies of the held-out tokens. The second copy is
+        multiplied by the float matrix, for comparison. A matrix that stays in float, such as a router, is
+        only rescaled by its input's SmoothQuant factors. For the LM head, the result has logits only for the
+        held-out tokens that are evaluated: first the quantized model's, and then the float model's.
         """
         name, values, factors = name_of(matrix), self.read_weight(matrix, index), self._factors(x)
         if layer_of(name) is None:
@@ -244,7 +252,9 @@ class CalibratingBackend(FloatBackend):
     def _expert_batches(
         self, topk_weights: Tensor, topk_ids: Tensor, gate_up: Matrix
     ) -> Iterator[list[ExpertRows]]:
-        """Yield the experts with their rows, in batches that GPTQ can process within its memory limit."""
+        """Yield a layer's experts, each with the tokens routed to it, in batches that fit GPTQ's memory
+        limit.
+        """
         max_experts = max(1, MAX_CHUNK_ELEMENTS // (gate_up.inputs * (gate_up.inputs + gate_up.outputs)))
         for numbers in torch.arange(len(gate_up.experts)).split(max_experts):
             batch = []
@@ -255,11 +265,14 @@ class CalibratingBackend(FloatBackend):
             yield batch
 
     def _factors(self, x: Tensor) -> Tensor | None:
-        """Return the smoothing factors for `x` if it is the latest smoothed norm's output, and else None."""
+        """Return the SmoothQuant factors that `rms_norm` last chose, if they are for `x`, or None."""
         return self._normed[1] if self._normed and self._normed[0] is x else None
 
     def _record_error(self, matrix: Matrix, result: Tensor, exact: Tensor) -> None:
-        """Record the relative error of a matrix's output, under a readable name for its modules."""
+        """Record in `errors` the relative error of a quantized matrix's output `result` against `exact`.
+
+        The key is a readable module name, such as "model.layers.0.mlp.gate_proj + up_proj".
+        """
         first, *others = (source.name.removesuffix(".weight") for source in matrix.experts[0])
         name = " + ".join(
             [re.sub(r"(?<=experts)\.0\.\w+$", "", first), *(n.rpartition(".")[2] for n in others)]
@@ -279,9 +292,10 @@ class CalibratingBackend(FloatBackend):
 
 
 def _transform_inputs(x: Tensor, factors: Tensor | None, format: WeightFormat | None) -> Tensor:
-    """Return activations as a served matrix of this format gets them: smoothed, rotated and quantized.
+    """Transform the activations `x` as inference does before it multiplies them by a matrix of `format`.
 
-    Only 8-bit activation quantization is simulated.
+    They are divided by the SmoothQuant `factors` and get the format's Hadamard rotation, if any. If the
+    format has 8-bit activations, they are also quantized and dequantized.
     """
     x = x if factors is None else x / factors
     if format is None:
@@ -290,7 +304,10 @@ def _transform_inputs(x: Tensor, factors: Tensor | None, format: WeightFormat | 
 
 
 def _transform_weight(values: Tensor, factors: Tensor | None, format: WeightFormat | None) -> Tensor:
-    """Return a float weight smoothed and rotated to match the result of `_transform_inputs`."""
+    """Multiply a float weight by the SmoothQuant `factors`, and apply any Hadamard rotation of `format`.
+
+    This cancels what `_transform_inputs` does to the activations, so their product stays the same.
+    """
     return rotate(values if factors is None else values * factors, format.rotation if format else 0)
 
 

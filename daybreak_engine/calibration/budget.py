@@ -29,11 +29,12 @@ def layer_of(name: str) -> int | None:
 
 
 class SizeBudget:
-    """Assigns a quantization format to each tensor, so that the output folder fits within `max_size`.
+    """Assigns a quantization format to each tensor, so that the output checkpoint fits in `max_size` bytes.
 
-    Routed experts all keep the scheme's format, as other engines require. A matrix that is only part of a
-    tensor, such as half of MLA's `kv_b_proj`, stays in float. So do the embeddings and the output head,
-    unless `max_size` is below the default, which makes them 8-bit.
+    Spare space is used to store some 4-bit matrices in 8 bits. Routed experts all keep the requested format,
+    because other engines require that. A matrix that is only part of a tensor, such as half of MLA's
+    `kv_b_proj`, stays in float. The embeddings and the LM head also stay in float, but become 8-bit if
+    `max_size` is below its default.
     """
 
     def __init__(
@@ -44,9 +45,11 @@ class SizeBudget:
         max_size: int | None,
         copied_bytes: int,
     ) -> None:
-        """Assign the scheme's formats, or raise a SetupError if even those exceed `max_size`.
+        """Give each matrix the format that `scheme` prescribes, or raise SetupError if that exceeds
+        `max_size`.
 
-        `copied_bytes` is the size of the files that are copied unchanged, such as the tokenizer's.
+        `rotates` allows Hadamard rotations. `copied_bytes` is the size of the files that are copied to the
+        output unchanged, such as the tokenizer's.
         """
         self._layerwise, self._fixed_bytes = layerwise, copied_bytes + CONFIG_BYTES
         self.formats: dict[str, WeightFormat] = {}  # By tensor name. Tensors that stay in float are absent.
@@ -99,7 +102,11 @@ class SizeBudget:
         return {name: self.formats[name] for name in self._promotions}
 
     def promote_most_sensitive(self, divergences: Mapping[str, float]) -> None:
-        """Promote candidates to 8 bits while they fit, in order of KL divergence per extra byte."""
+        """Switch the most sensitive 4-bit matrices to 8 bits, as far as the size limit allows.
+
+        `divergences` has the KL divergence that quantizing each matrix alone causes. Matrices with the most
+        divergence per extra byte go first.
+        """
         headroom = self.max_size - self.size()
         for name in sorted(self._promotions, key=lambda name: -divergences[name] / self._cost(name)):
             if (cost := self._cost(name)) <= headroom:
@@ -122,7 +129,7 @@ class SizeBudget:
         self.formats |= dict.fromkeys((source.name for source in matrix.sources), format)
 
     def _cost(self, name: str) -> int:
-        """Return the extra bytes that a candidate takes in 8 bits."""
+        """Return the extra bytes that the matrix `name` would take in 8 bits instead of 4."""
         matrix, high = self._promotions[name]
         low, new = (stored_bytes(name, matrix.outputs, matrix.inputs, f) for f in (self.formats[name], high))
         return new - low

@@ -69,7 +69,7 @@ class FloatBackend(Backend):
 
 @dataclass
 class Activations:
-    """Holds the state between two layers for a batch of sequences, whose rows are concatenated."""
+    """Holds the hidden states between two layers, for a batch of sequences with their tokens concatenated."""
 
     tokens: Tokens
     residual: Residual
@@ -96,7 +96,7 @@ class LayerwiseModel:
         return Activations(tokens, self.network.embed(self._batch(tokens, None)))
 
     def layer(self, number: int, activations: Activations) -> Activations:
-        """Run layer `number` on the previous layer's output, and return its own."""
+        """Run decoder layer `number` on the previous layer's `activations`, and return the layer's output."""
         layer = self.network.layers[number]
         context = self.network.make_context(self._batch(activations.tokens, number))
         context.topk_indices = activations.topk_indices

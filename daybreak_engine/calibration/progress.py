@@ -23,10 +23,11 @@ T = TypeVar("T")
 
 
 class CalibrationProgress:
-    """Stores a run's quantized tensors, and the activations after its last finished layer.
+    """Saves a calibration's results on disk after each layer, so that an interrupted run can resume.
 
-    Both are in pack files, which have checksums. `notes.json` records how many layers and tensor files are
-    complete, so files from an unfinished layer are ignored.
+    The quantized tensors and the last finished layer's output activations go into files with checksums.
+    `notes.json` records how many layers and tensor files are complete, so that the files of an unfinished
+    layer are ignored.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -46,9 +47,11 @@ class CalibrationProgress:
         return value
 
     def resume(self, tokens: Tokens) -> tuple[int, Activations | None, dict[str, float]]:
-        """Return the number of finished layers, the activations after them, and their matrices' errors.
+        """Load what an interrupted calibration saved, so that it can continue on the sequences `tokens`.
 
-        If nothing was saved or a file is damaged, return `(0, None, {})`, so that the run starts again.
+        Return the number of finished layers, the last finished layer's output, and the relative output error
+        of each matrix quantized so far. If nothing was saved or a file is damaged, return `(0, None, {})`, so
+        that the run starts again.
         """
         done = self._state.get("layers", 0)
         saved = map_pack(self._activations_path(done))
@@ -60,14 +63,18 @@ class CalibrationProgress:
         return done, Activations(tokens, list(tensors.values()), topk_indices), self._state["errors"]
 
     def save_tensors(self, tensors: Mapping[str, Tensor]) -> None:
-        """Add tensors to the result. They are buffered, and survive an interruption only after `commit`."""
+        """Store tensors for the output checkpoint. They survive an interruption only after `commit`."""
         self._buffer |= tensors
         self._buffer_bytes += sum(tensor.nbytes for tensor in tensors.values())
         if self._buffer_bytes > PART_BYTES:
             self._flush()
 
     def commit(self, layers: int, activations: Activations, errors: Mapping[str, float]) -> None:
-        """Record that `layers` layers are finished, with their output and their matrices' errors."""
+        """Record on disk that the first `layers` layers are calibrated, so that a later run can resume there.
+
+        `activations` is the output of the last of those layers, and `errors` has the relative output error of
+        each matrix quantized so far.
+        """
         self._flush()
         tensors = {str(number): part for number, part in enumerate(activations.residual)}
         tensors |= {} if activations.topk_indices is None else {"topk_indices": activations.topk_indices}
@@ -103,10 +110,10 @@ class CalibrationProgress:
 
 @contextmanager
 def open_progress(cache_dir: Path, recipe: object) -> Iterator[CalibrationProgress]:
-    """Lock and yield the saved progress of the run that `recipe` identifies.
+    """Lock and yield the on-disk progress of a calibration, which is empty unless a run was interrupted.
 
-    The progress is deleted if the block succeeds, and kept if it raises. Raise a SetupError if another
-    process holds the lock.
+    `recipe` is any value whose `repr` identifies the run's model and options. The progress is deleted if the
+    `with` block succeeds, and kept if the block raises. Raise SetupError if another process holds the lock.
     """
     folder = cache_dir / PROGRESS_FOLDER / hashlib.sha256(repr((VERSION, recipe)).encode()).hexdigest()[:32]
     make_private_folder(folder)

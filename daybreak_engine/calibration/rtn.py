@@ -15,7 +15,10 @@ from quant.schemes import QuantizedMatrix, WeightFormat, format_for
 
 
 def quantize_uncalibrated(weight: Tensor, format: WeightFormat) -> QuantizedMatrix:
-    """Rotate `weight` as `format` requires, and quantize it by RTN with scales exact in bfloat16."""
+    """Quantize `weight` to `format` by round-to-nearest, after any Hadamard rotation that the format has.
+
+    The scales are exactly representable in bfloat16.
+    """
     return quantize_weighted_rtn(rotate(weight.float(), format.rotation), format, torch.ones(weight.shape[1]))
 
 
@@ -39,7 +42,11 @@ class RtnBackend(FloatBackend):
 def logits_quantized_at_load(
     original: LayerwiseModel, scheme: Quantization, sequences: Tokens, rows: Tensor
 ) -> Tensor:
-    """Return the logits of `rows` as `daybreak serve --quantization` gives them for the float checkpoint."""
+    """Return the logits that the float model gives when it is served with `--quantization` set to `scheme`.
+
+    That flag quantizes by round-to-nearest at load time, and is the baseline for calibration. `rows` are the
+    indices of the tokens whose logits are wanted, within the concatenated `sequences`.
+    """
     layerwise = LayerwiseModel(
         original.model, RtnBackend(lambda m: format_for(scheme, m.precision, m.inputs))
     )
@@ -48,9 +55,10 @@ def logits_quantized_at_load(
 
 
 def formats_at_load(layerwise: LayerwiseModel, scheme: Quantization) -> dict[str, WeightFormat]:
-    """Return the formats that `daybreak serve --quantization` gives the tensors of the float checkpoint.
+    """Return, by tensor name, the formats that `daybreak serve --quantization` gives a float checkpoint.
 
-    A head that is tied to the embeddings, or a matrix that is part of a tensor, cannot be stored quantized.
+    An LM head that is tied to the embeddings is left out, as is a matrix that is only part of a tensor,
+    because a checkpoint cannot store either of them quantized.
     """
     tables = {
         each.sources[0].name for each in layerwise.parameters if isinstance(each, Array) and each.is_table
@@ -67,7 +75,10 @@ def formats_at_load(layerwise: LayerwiseModel, scheme: Quantization) -> dict[str
 def logits_in_formats(
     original: LayerwiseModel, formats: Mapping[str, WeightFormat], sequences: Tokens, rows: Tensor
 ) -> Tensor:
-    """Return the logits of `rows` for an uncalibrated checkpoint whose tensors have these formats."""
+    """Return the model's logits when its tensors are quantized to `formats` by round-to-nearest.
+
+    `rows` are the indices of the tokens whose logits are wanted, within the concatenated `sequences`.
+    """
     layerwise = LayerwiseModel(original.model, RtnBackend(lambda matrix: formats.get(name_of(matrix))))
     layerwise.load(original.sources)
     table = layerwise.network.embedding.table

@@ -161,7 +161,7 @@ def quantize_model(
 
 
 def _transformers_incompatibility(model: Model, formats: Mapping[str, WeightFormat]) -> str | None:
-    """Return why transformers would compute another model from this checkpoint, or None if it would not."""
+    """Return why `transformers` cannot run the quantized checkpoint correctly, or None if it can."""
     if model.family == "granitemoe":
         return "it cannot load this family's quantized experts"
     if any(format.rotation for format in formats.values()):
@@ -172,7 +172,11 @@ def _transformers_incompatibility(model: Model, formats: Mapping[str, WeightForm
 
 
 def _default_tokens(layerwise: LayerwiseModel) -> int:
-    """Return the default number of calibration tokens, which grows with an MoE model's sparsity."""
+    """Return the default number of calibration tokens.
+
+    An MoE model gets more tokens the smaller the fraction of its experts that a token uses, so that each
+    expert sees enough of them.
+    """
     mixtures = [part.spec for part in sublayers(layerwise.network) if isinstance(part, MixtureOfExperts)]
     sparsity = max((each.experts // each.routing.active for each in mixtures), default=1)
     return min(MAX_TOKENS, max(MIN_TOKENS, TOKENS_PER_EXPERT * sparsity))
@@ -207,10 +211,10 @@ def _split(sequences: Tokens, fraction: float) -> tuple[Tokens, Tokens]:
 def _measure_sensitivity(
     layerwise: LayerwiseModel, budget: SizeBudget, calibration: Tokens, progress: Progress
 ) -> dict[str, float]:
-    """Return the KL divergence that quantizing each of the budget's candidates alone causes.
+    """Return, for each matrix that could be promoted to 8 bits, the KL divergence that 4 bits cause.
 
-    Each candidate needs its own copy of the text, so the text is cut until all copies together are about as
-    long as the calibration text.
+    Each matrix is measured with all the others in float, on its own copy of a sample of the `calibration`
+    text. The sample is shortened so that all copies together are about as long as the whole text.
     """
     candidates = budget.candidates
     task = progress.add_task("Measuring sensitivity", total=layerwise.network.num_layers)
@@ -231,12 +235,13 @@ def _calibrate(
     saved: CalibrationProgress,
     progress: Progress,
 ) -> tuple[QuantizationReport, dict[str, WeightFormat]]:
-    """Calibrate the weights, and return the report and the formats of the checkpoint to write.
+    """Calibrate the weights into `saved`, and return the quality report and each tensor's final format.
 
-    The baseline is load-time RTN, as `daybreak serve --quantization` does it. If calibration has a higher KL
-    divergence than that, `formats` are also tried with RTN, and the better of the two is taken. If that is
-    still worse than the baseline, the result is RTN in the baseline's own formats, `fallback`, unless that is
-    None.
+    The result is compared on the `held_out` text with a baseline: round-to-nearest (RTN) at load time, as
+    `daybreak serve --quantization` does it. If calibration has a higher KL divergence than the baseline,
+    plain RTN to `formats` is tried too, and the better of the two is kept. If the kept result is still worse
+    than the baseline and `fallback` is given, RTN to `fallback`, the baseline's own formats, is chosen
+    instead. The report's `is_calibrated` is False whenever RTN was chosen.
     """
     ops, network, tokens = layerwise.ops, layerwise.network, [*calibration, *held_out, *held_out]
     assert isinstance(ops, CalibratingBackend)

@@ -15,9 +15,9 @@ from daybreak_engine.models.decoder import DecoderModel
 
 
 class SmoothingPair(NamedTuple):
-    """Names the earlier matrix whose outputs can be scaled in order to smooth a matrix's inputs.
+    """Names the earlier matrix (`producer`) into which a later matrix's SmoothQuant factors can be folded.
 
-    Input channel `i` of the later matrix is proportional to output `outputs[i]` of `producer`.
+    Input channel `i` of the later matrix is proportional to output channel `outputs[i]` of `producer`.
     """
 
     producer: Matrix
@@ -30,15 +30,16 @@ def is_linear_in_up(gating: Gating) -> bool:
 
 
 def sublayers(network: DecoderModel) -> list[object]:
-    """Return the attributes of every decoder layer, which include its norms, attention and MLP."""
+    """Return the components of all decoder layers: norms, attentions, MLPs and other attributes."""
     return [part for layer in network.layers for part in vars(layer).values()]
 
 
 def find_smoothing_pairs(network: DecoderModel) -> tuple[list[RmsNorm], dict[str, SmoothingPair]]:
-    """Return the norms that can absorb smoothing factors, and the matrix pairs by the consumer's name.
+    """Find the earlier weights into which each matrix's SmoothQuant factors can be folded.
 
-    A norm qualifies if only matrices consume its output. A pair is an up and a down projection, or a value
-    and an output projection, where the first has no bias.
+    The first result lists the norms whose output feeds only matrices. The second maps the name of a down
+    projection to its up projection, and the name of an attention output projection to its value projection.
+    An up or value projection that has a bias does not qualify.
     """
     norms, pairs = [], {}
     for part in sublayers(network):

@@ -79,14 +79,21 @@ def _shuffled(items: list[Any]) -> list[Any]:
 
 
 def _windows(tokenizer: Tokenizer, text: str, window: int) -> list[list[int]]:
-    """Tokenize `text` and cut it into sequences of at most `window` tokens, each with any BOS token."""
+    """Tokenize `text`, and cut it into sequences of at most `window` tokens.
+
+    Each sequence starts with the BOS token, if the tokenizer adds one.
+    """
     prefix, ids = tokenizer.encode("", add_special_tokens=True), tokenizer.encode_plain(text)
     step = window - len(prefix)
     return [prefix + ids[first : first + step] for first in range(0, len(ids) or 1, step)]
 
 
 def _passages(model: Model, tokenizer: Tokenizer, text: str, path: Path, window: int) -> Iterator[list[int]]:
-    """Yield sequences from plain text: one from each section in shuffled order, and then the remainder."""
+    """Yield calibration sequences of at most `window` tokens from plain `text`, in a shuffled order.
+
+    The text is cut into sections. The first sequence of every section comes before all the other sequences,
+    so that a caller that stops early still samples the whole text.
+    """
     size, remainder = min(window * CHARACTERS_PER_TOKEN, len(text) // 2 + 1), []
     for start in _shuffled(list(range(0, len(text), size))):
         first, *others = _windows(tokenizer, text[start : start + size], window)
@@ -96,7 +103,11 @@ def _passages(model: Model, tokenizer: Tokenizer, text: str, path: Path, window:
 
 
 def _records(model: Model, tokenizer: Tokenizer, text: str, path: Path, window: int) -> Iterator[list[int]]:
-    """Yield sequences from JSONL: each chat or document's start in shuffled order, then the remainder."""
+    """Yield calibration sequences from the JSONL `text`, whose lines are chats or documents.
+
+    Each chat is one sequence, and a document is cut into sequences of at most `window` tokens. The chats and
+    the first sequence of each document come first, shuffled. The rest of the documents follows.
+    """
 
     def fault(number: int, what: object) -> SetupError:
         return SetupError(

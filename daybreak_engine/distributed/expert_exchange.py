@@ -1,9 +1,9 @@
 """Dispatches tokens to the data-parallel replicas that hold their experts, and combines the results.
 
-Replicas run different steps, or none, so they may not be at the same MoE layer. Each exchange therefore
-starts with an all-to-all in which every replica announces its layer. The lowest layer goes first. A replica
-that is at another layer, or has finished its step, computes its experts for that layer without sending tokens
-of its own.
+Each replica runs its own batch or is idle, so the replicas may not be at the same MoE layer. Each exchange
+therefore starts with an all-to-all in which every replica announces its layer, and the lowest announced layer
+runs first. A replica that is at a later layer, or has finished its step, still runs its experts of the lowest
+layer on the other replicas' tokens, but sends no tokens of its own.
 """
 
 from collections.abc import Callable
@@ -37,14 +37,16 @@ class ExpertExchange:
         self._layers: list[LocalExperts] = []
 
     def add(self, layer: LocalExperts) -> int:
-        """Register an MoE layer, and return its number for `start`."""
+        """Register this rank's experts of one MoE layer, and return the layer number to pass to `start`."""
         self._layers.append(layer)
         return len(self._layers) - 1
 
     def start(self, number: int, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Callable[[], Tensor]:
-        """Start dispatching layer `number`'s tokens `x`, and return a function that combines the results.
+        """Start sending the tokens `x` to the replicas that hold their experts in MoE layer `number`.
 
-        A token is sent once to a replica, however many of its experts are there.
+        Return a function that runs the local experts, waits for the other replicas, and returns each token's
+        combined expert output. A token is sent to a replica only once, even if that replica holds several of
+        the token's experts.
         """
         rows = [
             ((topk_ids >= held.start) & (topk_ids < held.stop)).any(1).nonzero()[:, 0]
@@ -65,13 +67,19 @@ class ExpertExchange:
         return finish
 
     def assist(self) -> None:
-        """Compute this rank's experts for the other replicas, until all of them have finished their steps."""
+        """Run this rank's experts on the other replicas' tokens, until all replicas have finished their
+        steps.
+
+        A rank calls this when it has no more tokens of its own in the current step.
+        """
         self._await_turn(len(self._layers), [0] * self._replicas.size)
 
     def _await_turn(self, number: int, sent: list[int]) -> list[int]:
-        """Serve other replicas' earlier layers until layer `number` is due.
+        """Wait until no replica is at an MoE layer before layer `number`.
 
-        Return how many tokens each replica will send for it.
+        Meanwhile, run this rank's experts of those earlier layers on the other replicas' tokens. `sent[r]` is
+        the number of tokens that this rank will send to replica r for layer `number`. Return the number of
+        tokens that it will receive from each replica.
         """
         nothing = [0] * self._replicas.size
         while True:
@@ -86,7 +94,11 @@ class ExpertExchange:
             self._serve(turn, self._replicas.start_all_to_all(empty, nothing, received)(), nothing, received)
 
     def _serve(self, number: int, message: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """Run the local experts on received tokens, and return the results for this rank's own tokens."""
+        """Run this rank's experts of layer `number` on the tokens in `message`, and send the outputs back.
+
+        Return the outputs that come back for the tokens that this rank sent. `sent` and `received` are the
+        numbers of tokens that this rank dispatched to and received from each replica.
+        """
         layer = self._layers[number]
         x, topk_weights, topk_ids = message.split([layer.width, layer.active, layer.active], dim=1)
         results = layer.compute(x, topk_weights.contiguous(), topk_ids.int()) if len(x) else x

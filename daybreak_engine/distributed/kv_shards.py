@@ -1,6 +1,7 @@
-"""Works out which part of the KV cache a rank holds, and where that part lies in the stored format.
+"""Works out which part of the KV cache a rank holds, and where that part lies in a serialized KV block.
 
-The stored format always describes the whole model, so workers of different parallel sizes can exchange state.
+KV is stored and transferred in a format that always covers the whole, unsharded model. Workers with different
+parallel sizes can therefore exchange it.
 """
 
 import math
@@ -9,17 +10,18 @@ from dataclasses import dataclass, replace
 
 from daybreak_core.architectures.state import SCALES, PagedState, StateLayout
 
-# Byte ranges (start, stop) of the stored format. Concatenated, they are one rank's shard.
+# Byte ranges (start, stop) of the whole model's serialized state. Concatenated, they are one rank's shard.
 Spans = list[tuple[int, int]]
 SLOT_ITEM_BYTES = 4
 
 
 @dataclass(frozen=True)
 class HeadShard:
-    """Describes how a state is sharded by heads: it has `heads` in all, and this rank holds those in `held`.
+    """Says which heads of one KV cache or recurrent state tensor a rank holds: the range `held`, of `heads`.
 
-    Along `axis`, a recurrent state may consist of several sections that each cover all the heads, such as a
-    convolution's queries, keys and values. `runs` has the sections' relative widths.
+    `axis` is the sharded dimension of a recurrent state. That dimension may consist of several sections that
+    each cover all the heads, such as a convolution's queries, keys and values. `runs` has the sections'
+    relative widths.
     """
 
     heads: int
@@ -30,7 +32,11 @@ class HeadShard:
 
 @dataclass(frozen=True)
 class StateShard:
-    """Holds the layout of one rank's KV and recurrent state, and its byte ranges in the stored format."""
+    """Describes one rank's shard of the KV cache and the recurrent state.
+
+    `layout` has the shard's tensor shapes. `block_spans` are the shard's byte ranges within a serialized KV
+    block of the whole model, and `slot_spans` are those within a serialized recurrent state.
+    """
 
     layout: StateLayout
     block_spans: Spans  # In bytes per token. Multiply by the number of tokens in the block.
@@ -43,10 +49,11 @@ def shard_state(
     cuts: Mapping[str, HeadShard],
     token_bytes: Callable[[PagedState], int],
 ) -> StateShard:
-    """Return the shard of the model's state that a rank holds.
+    """Return the part of the `whole` model's KV cache and recurrent state that one rank holds.
 
-    `layers` are the rank's pipeline stage, or None for all. `cuts` has the states that are sharded by heads,
-    by name. Any other state of those layers is held whole.
+    `layers` are the layers of the rank's pipeline stage, or None for all. `cuts` maps the name of each tensor
+    that is sharded by heads to the rank's heads, and the rank holds any other tensor of its layers in full.
+    `token_bytes` returns a KV cache tensor's bytes per token.
     """
 
     def cut_of(name: str) -> HeadShard | None:

@@ -95,7 +95,7 @@ class ParallelConfig:
 
 
 def check_hosts(settings: Settings) -> None:
-    """Raise SetupError if the flags for running one worker on several hosts are incomplete or misplaced."""
+    """Raise SetupError if the flags for a multi-host worker, such as --nnodes, are incomplete or conflict."""
     if ParallelConfig.of(settings).nnodes == 1:
         if (settings.master_addr, settings.master_port) != (Settings.master_addr, Settings.master_port):
             raise SetupError(

@@ -22,8 +22,8 @@ class Placement:
     """
 
     tensor: GroupCoordinator = field(default_factory=GroupCoordinator)
-    # The decode context parallel group: neighbouring tensor-parallel ranks that each hold a part of every
-    # page.
+    # The decode context parallel group: neighbouring tensor-parallel ranks that divide each sequence's
+    # KV cache among them by token.
     context: GroupCoordinator = field(default_factory=GroupCoordinator)
     stages: GroupCoordinator = field(default_factory=GroupCoordinator)
     layers: range | None = None  # This pipeline stage's layers. None means all of them.
@@ -44,11 +44,15 @@ class Placement:
 
     @property
     def samples(self) -> bool:
-        """Whether this is the one rank of its replica that samples tokens."""
+        """Whether this rank samples tokens. Only tensor-parallel rank 0 of the last stage does."""
         return self.is_last and self.tensor.rank_in_group == 0
 
     def shard_of(self, among: Among) -> tuple[int, int]:
-        """Return this rank's shard index and the number of shards, for a dimension sharded `among`."""
+        """Return (this rank's shard index, number of shards) for one kind of sharded dimension.
+
+        `among` is the kind: "tensor" for ordinary tensor parallelism, "kv" for KV heads, "experts" for whole
+        experts under expert parallelism, or "expert slices" for the channels within each expert.
+        """
         index, size = self.tensor.rank_in_group, self.tensor.size
         if among == "kv":
             return index // self.context.size, size // self.context.size

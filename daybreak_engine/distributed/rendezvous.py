@@ -29,10 +29,11 @@ NewGroup = Callable[[list[int]], dist.ProcessGroup | None]
 
 
 def claim_device(settings: Settings, ranks: range, rank: int) -> None:
-    """Select this rank's accelerator.
+    """Make the accelerator that belongs to `rank` the current device of this process.
 
-    A host's `ranks` take its visible devices in order. If the device or its package is missing, do nothing:
-    opening the backend reports that.
+    `ranks` are the ranks on this host, which take the visible devices in order. Raise SetupError if there are
+    too few devices. If there is no accelerator or its package is missing, do nothing, because opening the
+    backend reports that later.
     """
     device = {"triton": "cuda", "ascend": "npu"}.get(settings.backend or "", settings.device)
     if device == "npu":
@@ -64,9 +65,10 @@ def use_interface_of(host: str) -> None:
 
 
 def open_store(host: str, port: int, size: int, listener: socket.socket | None) -> TCPStore:
-    """Connect to the rendezvous store, or serve it on `listener` if this is rank 0.
+    """Connect to torch.distributed's TCPStore, or host the store on the socket `listener` if one is given.
 
-    A socket that torch opened by itself would listen on every address.
+    `size` is the world size. Rank 0 passes a socket that it has already bound, because a socket that torch
+    opened by itself would listen on every address.
     """
     descriptor = listener.detach() if listener else None
     return TCPStore(
@@ -93,9 +95,10 @@ def join(config: ParallelConfig, rank: int, store: TCPStore, device: torch.devic
 
 
 def await_loading(store: TCPStore, config: ParallelConfig, rank: int) -> None:
-    """Wait until every rank has loaded its weights.
+    """Announce through `store` that this rank has loaded its weights, and wait until every rank has.
 
-    Another host may need hours to pack them, which would time out a collective.
+    A collective cannot serve as this barrier: another host may need hours to quantize and pack its weights,
+    and the collective would time out.
     """
     store.set(f"loaded/{rank}", "")
     store.wait([f"loaded/{other}" for other in range(config.world_size)], LOADING_TIMEOUT)
@@ -109,10 +112,14 @@ def place(
     depth: int,
     waiting: WaitTimer,
 ) -> Placement:
-    """Create a rank's process groups, and return its placement in a model of `depth` layers."""
+    """Create the process groups of `rank`, and return them with the range of layers that the rank holds.
+
+    `depth` is the model's number of layers. `new_group` creates a process group from a list of ranks, and
+    `waiting` accumulates the time that the groups' collectives spend waiting.
+    """
 
     def group(key: Callable[[RankCoordinates], Hashable]) -> GroupCoordinator:
-        """Create a group for each value of `key`, and return this rank's.
+        """Create a process group for each set of ranks with the same `key`, and return this rank's group.
 
         Every rank must create every group, in the same order.
         """

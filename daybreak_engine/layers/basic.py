@@ -69,7 +69,11 @@ class RmsNorm:
 
 
 class LayerNorm:
-    """Implements LayerNorm with a bias. `consumer_weight` means the same as in `RmsNorm`."""
+    """Implements LayerNorm with a bias, alone or fused with the residual addition before it.
+
+    `consumer_weight` is the largest weight matrix that the norm's output is multiplied by. `fused_add` may
+    quantize the output for that matrix in the same kernel.
+    """
 
     def __init__(
         self, scope: WeightScope, size: int, eps: float, consumer_weight: Matrix | None = None

@@ -1,8 +1,9 @@
 """Implements decode context parallelism: attention over a KV cache that is divided among ranks by token.
 
-A sequence's pages go to the ranks of a group in round-robin order, so one page of the scheduler stands for
-the page with the same number on every rank. Each rank attends to its own tokens with the query heads of the
-whole group. The partial results are then merged using their log-sum-exp (LSE).
+A sequence's tokens go to the ranks of a group in round-robin order, one KV cache page at a time. When the
+scheduler allocates page N, it therefore allocates page N on every rank of the group. Each rank attends to its
+own tokens with the query heads of the whole group. The partial results are then merged using their
+log-sum-exp (LSE).
 """
 
 from dataclasses import replace
@@ -21,11 +22,11 @@ from daybreak_engine.distributed.collectives import GroupCoordinator
 def split_batch(
     ops: Backend, ranks: GroupCoordinator, batch: ForwardBatch
 ) -> tuple[ForwardBatch, ForwardBatch]:
-    """Return this rank's two views of the batch: one for writing the KV cache and one for attention.
+    """Return two views of `batch` for this decode context parallel rank: (for KV writes, for attention).
 
-    In the first, the page table sends other ranks' tokens to a spare page. In the second, each row's position
-    is the index, among this rank's tokens, of the last one that the row may attend to, or -1 if there is
-    none.
+    In the view for KV writes, the page table directs the tokens that other ranks store to a scratch page. In
+    the view for attention, positions count only the tokens that this rank stores: a query's position is the
+    index of the last local token that it may attend to, or -1 if there is none.
     """
     tokens = ops.page_tokens
     # The last page is the spare. Paged states come first in `state`.
@@ -47,10 +48,11 @@ def split_batch(
 
 
 class ContextParallelAttention:
-    """Provides the backend's attention operators for a KV cache that is divided among ranks.
+    """Runs attention over a KV cache whose tokens are divided among decode context parallel ranks.
 
-    The methods have the signatures of those in `Backend`, and take the attention batch from `split_batch`.
-    Top-k indices refer to this rank's tokens and are never sent to another rank.
+    The methods have the signatures of the attention operators of `Backend`, and take the second batch that
+    `split_batch` returns. Sparse attention's top-k indices refer to this rank's tokens, and are never sent to
+    another rank.
     """
 
     def __init__(self, ops: Backend, ranks: GroupCoordinator) -> None:
@@ -99,7 +101,11 @@ class ContextParallelAttention:
         return attended, topk_indices
 
     def _all_gather_heads(self, *parts: Tensor) -> Tensor:
-        """Concatenate `parts` along the last dimension, and all-gather every rank's heads into each row."""
+        """All-gather the queries, so that each token has the query heads of every rank in the group.
+
+        Several `parts`, such as MLA's latent and rotary queries, are first concatenated along the last
+        dimension.
+        """
 
         def gather(*parts: Tensor) -> Tensor:
             return self._ranks.all_gather(torch.cat(parts, dim=-1)).transpose(0, 1).flatten(1)
@@ -118,7 +124,10 @@ class ContextParallelAttention:
         return (reduce(torch.add, terms.unbind()) / reduce(torch.add, weights.unbind())).flatten(1)
 
     def _keep_global_topk(self, pool: int, topk_indices: Tensor, scores: Tensor) -> Tensor:
-        """Return this rank's top-k indices without those that are not in the top k over all ranks."""
+        """Reduce this rank's sparse attention top-k indices to those that are in the top k across all ranks.
+
+        Each of `scores` covers `pool` consecutive tokens. The result is sorted, and padded with -1.
+        """
         count, tokens, ranks = scores.shape[1], self._ops.page_tokens, self._ranks
         local = topk_indices[:, ::pool][:, :count].long()
         positions = (local // tokens * ranks.size + ranks.rank_in_group) * tokens + local % tokens
@@ -126,7 +135,8 @@ class ContextParallelAttention:
         bits = (scores + 0.0).view(torch.int32).long()
         order = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits) * 2**32 + (2**31 - positions)
         worst = ranks.all_gather(order).transpose(0, 1).flatten(1).topk(count).values[:, -1:]
-        # An entry without a score belongs to the unfinished pool or is padding, so it is not ranked.
+        # An entry without a score is padding, or is in the last, incomplete group of `pool` tokens. Such
+        # an entry is not ranked.
         kept = ((order >= worst) | (scores == -torch.inf)).repeat_interleave(pool, dim=1)
         kept = F.pad(kept, (0, pool - 1), value=True) & (topk_indices >= 0)
         last = torch.iinfo(torch.int32).max

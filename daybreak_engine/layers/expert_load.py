@@ -42,9 +42,10 @@ class ExpertLoad:
         )
 
     def count_pass(self) -> None:
-        """Count the expert ids of a forward pass that ran eagerly.
+        """Add the routing decisions of the latest eager forward pass to the per-expert token counts.
 
-        The last layer may have routed fewer rows than the others, or none.
+        The last layer may have routed fewer tokens than the others, or none, because its MLP runs only on the
+        tokens that need logits.
         """
         if topk_ids := self._take():
             experts = torch.cat([part.flatten() for part in topk_ids.values()]).cpu().numpy()
@@ -52,16 +53,20 @@ class ExpertLoad:
             self._count(experts, starts)
 
     def gather(self) -> None:
-        """Copy every layer's expert ids into the fixed buffer. Call this at the end of a step being captured.
+        """Copy every MoE layer's top-k expert ids into a persistent buffer, for `count_gathered` to read.
 
-        Every layer must have routed every row.
+        Call this at the end of a step during graph capture, so that each replay repeats the copy. Every layer
+        must have routed every token of the batch.
         """
         if topk_ids := list(self._take().values()):
             target = self._buffer[: len(topk_ids[0])]
             self._ops.in_torch(lambda *parts: target.copy_(torch.cat(parts, dim=1))[:, :1], *topk_ids)
 
     def count_gathered(self, rows: int) -> None:
-        """Count the expert ids that a captured step left in the buffer. Rows after `rows` are padding."""
+        """Add the routing decisions of the latest graph replay to the per-expert token counts.
+
+        `rows` is the number of real tokens in the batch. The rest are padding, and are not counted.
+        """
         if self._routers:
             self._count(self._buffer[:rows].cpu().numpy(), self._column_starts)
 
@@ -71,7 +76,11 @@ class ExpertLoad:
         self.tokens[:] = 0
 
     def _count(self, experts: NDArray[np.int32], starts: NDArray[np.int64]) -> None:
-        """Add one to each expert's count. Ids are wrapped into range, so a bad one cannot fail the step."""
+        """Add one to the token count for each expert id in `experts`.
+
+        `starts` has the offset of each id's layer in the flattened counts. Ids are wrapped into range, so
+        that a bad id cannot fail the step.
+        """
         indices = starts + experts % self.tokens.shape[1]
         np.add.at(self.tokens.reshape(-1), indices.reshape(-1), 1)
 

@@ -50,10 +50,11 @@ class Experts:
             )
 
     def start(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Callable[[], Tensor]:
-        """Start running the rows through their experts, and return a function that gives the output.
+        """Start running the tokens `x` through their experts, and return a function that gives the output.
 
-        The output is this tensor parallel rank's partial sum. Between the two calls, rows may be on their way
-        to other replicas, so the caller can overlap other work.
+        The output is this tensor parallel rank's partial sum, before the all-reduce. With expert parallelism
+        across replicas, the tokens are in transit until the function is called, so the caller can do other
+        work meanwhile.
         """
         if self.exchange:
             return self.exchange.start(self.number, x, topk_weights, topk_ids)

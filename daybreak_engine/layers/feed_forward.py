@@ -74,7 +74,11 @@ class PlainMlp:
 def separate_experts(
     scope: WeightScope, hidden: int, spec: Moe, names: tuple[str, str, str] = EXPERT_NAMES
 ) -> ExpertSources:
-    """Return a function that finds an expert's matrices in a checkpoint that has one tensor for each."""
+    """Return a function that maps an expert's id to its gate, up and down tensors in the checkpoint.
+
+    This is for checkpoints that store each expert separately, as `experts.<id>.<name>.weight`. `names` are
+    the names of the three projections.
+    """
     width = spec.latent_size or hidden
     shapes = dict(zip(names, [(spec.size, width), (spec.size, width), (width, spec.size)], strict=True))
     return lambda number: [

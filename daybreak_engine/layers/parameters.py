@@ -51,7 +51,10 @@ class TensorSlice:
         )
 
     def in_runs(self, runs: range | Sequence[range]) -> list["TensorSlice"]:
-        """Return one slice per range of rows in `runs`, or this slice alone if they cover all its rows."""
+        """Return one slice for each range of rows in `runs`.
+
+        If the ranges together cover all the rows, return a list of just this slice.
+        """
         parts = [runs] if isinstance(runs, range) else runs
         return [self] if sum(map(len, parts)) == self.matrix_shape[0] else [self.cut(run) for run in parts]
 
@@ -60,8 +63,8 @@ class TensorSlice:
 class Array:
     """Declares a weight that is used without quantization or packing, such as a norm's weight or a bias.
 
-    Its sources are concatenated along their first dimension. The value is float32, except for an embedding
-    table (`is_table`), which may keep a narrower dtype.
+    The checkpoint tensors in `sources` are concatenated along their first dimension. The loaded `value` is
+    float32, except for an embedding table (`is_table`), which may keep a narrower dtype.
     """
 
     sources: Sequence[TensorSlice]
@@ -75,9 +78,9 @@ class Array:
 class Matrix:
     """Declares the weight of a `linear` or `fused_experts` call, which the backend quantizes and packs.
 
-    `experts` has one entry for each expert or head, or a single entry for a plain matrix. An entry's sources
-    are concatenated along the output dimension. If `gated`, an entry is an expert's gate matrix followed by
-    its up matrix.
+    `experts` has one entry for each expert or attention head, or a single entry for a plain matrix. An entry
+    lists the checkpoint tensors that are concatenated along the output dimension to form that matrix. If
+    `gated`, an entry is an expert's gate matrix followed by its up matrix.
     """
 
     experts: Sequence[Sequence[TensorSlice]]
@@ -104,10 +107,11 @@ P = TypeVar("P", Array, Matrix)
 
 @dataclass(frozen=True)
 class WeightScope:
-    """Lets a layer declare its weights under a prefix of the checkpoint's tensor names, for one rank.
+    """Lets a layer declare which checkpoint tensors it needs, and which shard of them this rank loads.
 
-    `scope / "mlp"` returns the scope with "mlp." appended to the prefix. Scopes derived from one root share
-    its backend and its lists of declarations. A scope also provides the rank's tensor parallel collectives.
+    Tensor names are relative to the scope's prefix, and `scope / "mlp"` returns a scope with "mlp." appended
+    to the prefix. Scopes derived from one root share the root's backend and its list of declared weights. A
+    scope also provides the rank's tensor parallel collectives.
     """
 
     ops: Backend
@@ -189,7 +193,11 @@ class WeightScope:
         )
 
     def source(self, name: str, *shape: int) -> TensorSlice:
-        """Return a reference to the checkpoint's tensor `name` under this prefix. This declares nothing."""
+        """Return a reference to the checkpoint tensor `name` under this prefix, with its expected `shape`.
+
+        The tensor is loaded only if the reference is passed to a method that declares a weight, such as
+        `matrix`.
+        """
         return TensorSlice(self.prefix + name, shape)
 
     def array(self, name: str, *shape: int, offset: float = 0.0) -> Array:
@@ -205,7 +213,7 @@ class WeightScope:
         return self._declare(Array([source], is_table=True))
 
     def matrix(self, *sources: TensorSlice) -> Matrix:
-        """Declare the weight of one matmul, whose outputs are those of `sources` in order."""
+        """Declare the weight of one matmul: `sources`, concatenated along the output dimension."""
         return self._declare(Matrix([sources], self.precision))
 
     def matrices(self, experts: Sequence[Sequence[TensorSlice]], gated: bool = False) -> Matrix:

@@ -10,7 +10,11 @@ from quant.schemes import Precision
 
 
 class AttentionResidual:
-    """Computes a sublayer's input as a softmax-weighted mean of earlier layers' summed outputs (Kimi K3)."""
+    """Implements Kimi K3's attention residual, which replaces the plain residual sum as a sublayer's input.
+
+    The input is a weighted mean of the embedding and of the summed outputs of each block of layers so far.
+    The weights are a softmax over scores from a learned query.
+    """
 
     def __init__(self, scope: WeightScope, name: str, hidden: int, eps: float) -> None:
         self.ops, self.eps = scope.ops, eps

@@ -1,6 +1,6 @@
 """Implements the parts that vision encoders share.
 
-The rows of a forward pass are the patches of all its images, one image after another.
+In a vision encoder's activations, each row is one image patch. The images of a batch are concatenated.
 """
 
 from collections.abc import Callable, Sequence
@@ -93,8 +93,9 @@ def in_merge_order(grid: Tensor, merge: int) -> Tensor:
 def learned_positions(table: Tensor, shapes: Sequence[Size], merge: int, *, align_corners: bool) -> Tensor:
     """Return each patch's position embedding, by resizing a learned table bilinearly to each image.
 
-    `table` is [rows, columns, width]. With `align_corners` the centres of the corner cells coincide, and
-    without it the outer edges do.
+    `table` is [rows, columns, width], and `shapes` has each image's number of patch rows and columns. The
+    result keeps each `merge` x `merge` square of patches contiguous. `align_corners` has the same meaning as
+    in `torch.nn.functional.interpolate`.
     """
 
     def stretch(table: Tensor, length: int) -> Tensor:

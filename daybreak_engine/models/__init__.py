@@ -1,7 +1,8 @@
-"""Holds the forward passes of the model families. None of them names a device or a quantization scheme.
+"""Holds the forward pass of each supported model architecture (family).
 
-`base` is the interface that the model runner uses, and `decoder` implements it for every family. Each other
-module subclasses the decoder for one family. The layers themselves are in `daybreak_engine.layers`.
+The code is the same for every device and quantization scheme. `base` is the interface that the model runner
+uses, and `decoder` implements that interface for every family. Each other module subclasses the decoder for
+one family. The layers themselves are in `daybreak_engine.layers`.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,10 @@ from daybreak_engine.models.decoder import DecoderModel
 
 
 def network_class(family: str) -> Callable[[WeightScope, Any], DecoderModel]:
-    """Import and return a family's model class. Its arguments are a weight scope and the family's spec."""
+    """Import and return the model class of the architecture `family`, such as "llama".
+
+    The class is constructed from a `WeightScope` and the architecture's parsed config.
+    """
     module, _, name = FAMILIES[family].network.rpartition(".")
     return cast(Callable[[WeightScope, Any], DecoderModel], resolve_name(f"{__name__}.{module}:{name}"))
 

@@ -59,7 +59,10 @@ class DecoderLayer:
         return [x, self.attention(normed, context)]
 
     def forward_mlp(self, residual: Residual) -> Residual:
-        """Run the second half of the layer: the post-attention norm and the MLP. Rows are independent."""
+        """Run the second half of the layer: the post-attention norm and the MLP.
+
+        Each token is computed independently, so the caller may pass only some of the batch's tokens.
+        """
         x, normed = self.mlp_norm.fused_add(residual, self.residual_scale)
         return [x, self.mlp(normed)]
 
@@ -87,14 +90,14 @@ class DecoderModel(LanguageModel):
         return DecoderLayer(scope, self.spec, index, self.build_mlp(scope, index))
 
     def build_mlp(self, scope: WeightScope, index: int) -> FeedForward:
-        """Build the dense MLP or the mixture of experts of the layer whose scope is `scope`."""
+        """Build the dense MLP or the mixture of experts of decoder layer number `index`."""
         mlp = self.spec.layer_specs[index].mlp
         if isinstance(mlp, Mlp):
             return GatedMlp(scope / "mlp", self.spec.hidden_size, mlp)
         return self.build_moe(scope, mlp)
 
     def build_moe(self, scope: WeightScope, moe: Moe) -> FeedForward:
-        """Build a layer's mixture of experts. A family overrides this if it names the tensors differently."""
+        """Build a layer's mixture of experts. Subclasses override this to use other tensor names."""
         return MixtureOfExperts(scope / "mlp", self.spec.hidden_size, moe)
 
     def forward(

@@ -34,7 +34,11 @@ def _block(scope: WeightScope, spec: glm5_next.GlmVit) -> VisionBlock:
 
 
 class GlmVisionEncoder:
-    """Encodes images into embeddings for the decoder. `LanguageModel.vision_encoder` describes the call."""
+    """Implements GLM's vision encoder, which turns images into embeddings for the decoder.
+
+    Calling it on a list of [3, height, width] tensors returns a generator, which yields None after each layer
+    so that the caller can stop early, and finally yields the embeddings.
+    """
 
     def __init__(self, scope: WeightScope, spec: glm5_next.GlmVit, text_size: int) -> None:
         self.ops, self.spec, hidden, merge = scope.ops, spec, spec.hidden_size, spec.merge_size
@@ -61,9 +65,9 @@ class GlmVisionEncoder:
 
 
 class HyperConnectionLayer(DecoderLayer):
-    """Implements a decoder layer whose residual connections are hyper-connections.
+    """Implements a decoder layer with hyper-connections, which mix several parallel residual streams.
 
-    The residual is one tensor of [rows, streams * hidden size], with the residual streams side by side.
+    The residual is one tensor of [tokens, streams * hidden size], with the streams side by side.
     """
 
     def __init__(self, scope: WeightScope, spec: glm5_next.Glm5Next, index: int, mlp: FeedForward) -> None:

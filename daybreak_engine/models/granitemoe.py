@@ -12,7 +12,10 @@ from daybreak_engine.models.decoder import DecoderModel
 
 
 class GraniteMoeModel(DecoderModel):
-    """Extends the decoder with Granite's scaled embeddings and logits, and its names for the experts."""
+    """Implements Granite MoE: the standard decoder with scaled embeddings and logits.
+
+    It also reads the experts from the tensor names that Granite's checkpoints use.
+    """
 
     spec: granitemoe.GraniteMoe
 

@@ -30,7 +30,8 @@ def _block(scope: WeightScope, spec: idefics3.Siglip) -> VisionBlock:
 class SiglipEncoder:
     """Encodes image tiles into embeddings, with SigLIP, a pixel shuffle and a linear connector.
 
-    `LanguageModel.vision_encoder` describes the call.
+    Calling it on a list of [3, height, width] tensors returns a generator, which yields None after each layer
+    so that the caller can stop early, and finally yields the embeddings.
     """
 
     def __init__(self, model: WeightScope, spec: idefics3.Idefics3) -> None:

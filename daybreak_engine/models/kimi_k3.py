@@ -34,7 +34,11 @@ def _block(scope: WeightScope, spec: kimi_k3.MoonVit) -> VisionBlock:
 
 
 class MoonVitEncoder:
-    """Encodes images into embeddings for the decoder. `LanguageModel.vision_encoder` describes the call."""
+    """Implements MoonViT, Kimi's vision encoder, which turns images into embeddings for the decoder.
+
+    Calling it on a list of [3, height, width] tensors returns a generator, which yields None after each layer
+    so that the caller can stop early, and finally yields the embeddings.
+    """
 
     def __init__(self, root: WeightScope, spec: kimi_k3.MoonVit, text_size: int) -> None:
         scope, projector = root / "vision_tower", root / "mm_projector"

@@ -14,8 +14,9 @@ from daybreak_engine.models.decoder import DecoderLayer, DecoderModel
 class AttentionResidualLayer(DecoderLayer):
     """Implements a decoder layer whose sublayers read a learned mix of the outputs of earlier layers.
 
-    The layers form groups of `residual_block`. The residual lists the embedding, then the summed sublayer
-    outputs of each finished group, and last the running sum of the current group.
+    Consecutive layers form groups of `spec.residual_block` layers. The residual that passes between layers is
+    a list of tensors: the embedding, then the summed sublayer outputs of each finished group, and last the
+    running sum of the current group.
     """
 
     def __init__(
@@ -39,7 +40,10 @@ class AttentionResidualLayer(DecoderLayer):
 
 
 class KimiLinearModel(DecoderModel):
-    """Extends the decoder with Kimi's names for the experts and, if configured, attention residuals."""
+    """Implements Kimi Linear: the standard decoder, reading the experts from Kimi's tensor names.
+
+    If the config enables attention residuals, each sublayer reads a learned mix of earlier layers' outputs.
+    """
 
     spec: kimi_linear.KimiLinear
 

@@ -36,7 +36,11 @@ def _block(scope: WeightScope, spec: qwen3_5.QwenVit) -> VisionBlock:
 
 
 class QwenVisionEncoder:
-    """Encodes images into embeddings for the decoder. `LanguageModel.vision_encoder` describes the call."""
+    """Implements Qwen3.5's vision encoder, which turns images into embeddings for the decoder.
+
+    Calling it on a list of [3, height, width] tensors returns a generator, which yields None after each layer
+    so that the caller can stop early, and finally yields the embeddings.
+    """
 
     def __init__(self, scope: WeightScope, spec: qwen3_5.QwenVit, text_size: int) -> None:
         self.spec, hidden, merge = spec, spec.hidden_size, spec.merge_size
@@ -61,7 +65,10 @@ class QwenVisionEncoder:
 
 
 class Qwen35Model(DecoderModel):
-    """Extends the decoder with Qwen's name for the shared expert and, if configured, a vision encoder."""
+    """Implements Qwen3.5: the standard decoder, with a vision encoder if the config has one.
+
+    It also reads the shared expert from the tensor names that Qwen's checkpoints use.
+    """
 
     def __init__(self, root: WeightScope, spec: qwen3_5.Qwen35) -> None:
         super().__init__(root, spec, spec.prefix)

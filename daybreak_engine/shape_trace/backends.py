@@ -26,7 +26,10 @@ ASCEND_TENSOR_CODE = ("causal_conv1d", "delta_rule", "pool_and_cache")
 
 @dataclass(frozen=True)
 class BackendTraits:
-    """Describes a backend's kernels and limits. The last three fields copy the `Backend` attributes."""
+    """Describes which operators a backend implements, and its KV page size and other limits.
+
+    `page_tokens`, `format_extras` and `largest_state` are copies of the `Backend` attributes of those names.
+    """
 
     name: str
     overrides: frozenset[str]  # The names of the methods that the backend defines itself.
@@ -37,7 +40,10 @@ class BackendTraits:
 
     @classmethod
     def of(cls, backend: type[Backend], left_to_torch: tuple[str, ...] = ()) -> "BackendTraits":
-        """Read the traits from a backend class, without creating an instance."""
+        """Describe a backend class's operators and limits, without creating an instance.
+
+        `left_to_torch` names the operators that need no kernel, because plain torch code is as fast.
+        """
         overrides = frozenset(name for name, member in vars(backend).items() if callable(member))
         limits = backend.page_tokens, backend.format_extras, backend.largest_state
         return cls(backend.name, overrides, left_to_torch, *limits)
@@ -45,14 +51,17 @@ class BackendTraits:
 
 @cache
 def traits_of(name: BackendName) -> BackendTraits:
-    """Return the traits of the named backend. Any name but "triton" and "ascend" gives the CPU's."""
+    """Return the operators and limits of the named backend.
+
+    Any name other than "triton" and "ascend" gives those of the CPU backend.
+    """
     if name == "triton":
         return _read_triton()
     return BackendTraits.of(AscendBackend, NATIVE) if name == "ascend" else BackendTraits.of(CpuBackend)
 
 
 def _read_triton() -> BackendTraits:
-    """Parse the Triton backend's traits from its source file, because importing it requires Triton."""
+    """Find the Triton backend's operators and limits by parsing its source, as importing it needs Triton."""
     body = ast.parse(Path(triton.__file__).with_name("backend.py").read_bytes()).body
     (backend,) = (node for node in body if isinstance(node, ast.ClassDef))
     constants = {ast.unparse(node.targets[0]): node.value for node in body if isinstance(node, ast.Assign)}
@@ -82,10 +91,10 @@ class Coverage:
 def coverage(
     traits: BackendTraits, numerics: Numerics, operator: str, calls: Iterable[Callable[[Any], Any]]
 ) -> Coverage:
-    """Return how the backend that `traits` describes would run `operator` for a traced model.
+    """Return whether the backend that `traits` describes has its own kernel for a model's `operator` calls.
 
-    Each of `calls` takes a backend and repeats one of the model's calls of the operator on it. Only Ascend
-    needs them, because its kernels support only some shapes and dtypes.
+    Each of `calls` is a function that repeats one of the model's calls of the operator on a given backend.
+    They are used only for Ascend, whose kernels support only some shapes and dtypes.
     """
     if operator in traits.overrides:
         if traits.name != "ascend":
@@ -103,11 +112,14 @@ def coverage(
 
 
 class _DryRunStopped(Exception):
-    """Ends a dry run of an operator. The message is the cause of the fallback, or empty if there was none."""
+    """Aborts an Ascend operator that is being run without an NPU, once its shape checks have been made.
+
+    The message says why the operator would fall back to plain torch code, and is empty if it would not.
+    """
 
 
 class _StopAtCompute(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """Ends a dry run at the first torch operation that is not a view."""
+    """Raises `_DryRunStopped` at the first torch operation that computes anything. Views are allowed."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -131,16 +143,20 @@ class _DryAscend(AscendBackend):
         raise _DryRunStopped(cause)
 
     def linear(self, x: Any, weight: Any, bias: Any = None) -> Any:
-        """Bind an empty matrix of the weight's shape and format, because `bind` checks a matmul's limits."""
+        """Check whether Ascend's matmul kernels support the shape and format of `weight`, without
+        multiplying.
+
+        The backend makes that check in `bind`, so this passes `bind` an empty matrix of the same description.
+        """
         stack = {"values": x.as_strided((weight.experts or weight.count, 0), (0, 0))}
         return self.bind(PackedMatrices(stack, weight.format, weight.outputs, weight.inputs))
 
 
 def _ascend_fallback_cause(numerics: Numerics, call: Callable[[Any], Any]) -> str:
-    """Return why Ascend would use the reference code for `call`, or "" if it would use its own.
+    """Return why the Ascend backend would fall back to plain torch code for `call`, or "" if it would not.
 
-    Each operator checks its limits first, so the call only has to run until it would compute or use
-    torch_npu.
+    `call` repeats one operator call on a given backend. No NPU is needed: each operator checks its limits
+    first, and the call is stopped as soon as it would compute or use torch_npu.
     """
     ops = _DryAscend()
     ops.prepare(numerics)

@@ -10,7 +10,7 @@ from daybreak_engine.layers.parameters import Matrix, P, Parameter, Part, Tensor
 
 @dataclass(frozen=True)
 class DeclaredWeight:
-    """Holds a declared weight and its place in the model."""
+    """Describes a weight that a model needs, with its decoder layer and whether it is for text or vision."""
 
     parameter: Parameter
     part: Part
@@ -20,7 +20,11 @@ class DeclaredWeight:
 
 @dataclass(frozen=True)
 class TraceScope(WeightScope):
-    """Records each declared weight in `declarations`, and gives every MoE layer a shard of one expert."""
+    """Records every weight in `declarations` while a model is built for tracing.
+
+    For speed, each MoE layer builds only its first expert. The real number of experts is recorded with that
+    expert's weights.
+    """
 
     declarations: list[DeclaredWeight] = field(default_factory=list)
     _experts: dict[str, int] = field(default_factory=dict)  # Each MoE layer's expert count, by prefix.
@@ -56,7 +60,7 @@ def count_parameters(declared: Iterable[DeclaredWeight], top_k: int | None = Non
 
 
 def concatenated_shape(sources: Sequence[TensorSlice]) -> tuple[int, ...]:
-    """Return the shape of an `Array`'s concatenated sources, before any transposing."""
+    """Return the shape of the tensor slices `sources` when concatenated along their first dimension."""
     first = sources[0]
     rest = (len(first.columns),) if first.columns else first.shape[1:]
     return sum(len(source.rows or range(source.shape[0])) for source in sources), *rest

@@ -17,7 +17,7 @@ from quant.schemes import GROUP_SIZE, Precision, WeightFormat
 
 @dataclass(frozen=True)
 class TracedWeight:
-    """Replaces the result of `Backend.bind` in a trace: a stack of matrices, with sizes but no values."""
+    """Stands in for a loaded weight matrix during tracing. It has a shape, format and size, but no values."""
 
     count: int  # The matrices in the stack, which is more than one if each head has its own.
     outputs: int
@@ -29,14 +29,20 @@ class TracedWeight:
 
     @property
     def arithmetic(self) -> str:
-        """Return the key of this matmul's rate in a hardware profile's `tera_operations`, such as "w8a8"."""
+        """Return the matmul's weight and activation precision, such as "w8a8" or "float".
+
+        `daybreak plan` uses this to look up the hardware's arithmetic rate.
+        """
         if self.format is None:
             return "float"
         return f"w{self.format.bits}a{min(self.format.activation_bits, 16)}"
 
 
 class PackingEstimator:
-    """Predicts the formats and sizes of one model's weights, for given numerics and a given backend."""
+    """Predicts the format and the size in memory of each of a model's weights, without loading any.
+
+    `numerics` gives the quantization scheme and the dtypes, and `traits` describes the backend.
+    """
 
     def __init__(self, model: Model, numerics: Numerics, traits: BackendTraits) -> None:
         self._quantization, self.numerics, self.traits = model.quantization, numerics, traits

@@ -1,4 +1,4 @@
-"""Traces one tensor-parallel rank's shard of a model: its weights, its state and its work per token."""
+"""Runs one tensor-parallel rank's shard of a model without weights, to find its sizes and operator calls."""
 
 import copy
 import math
@@ -45,10 +45,10 @@ class TextTrace:
 
 @dataclass(frozen=True)
 class ImageTrace:
-    """Holds the vision encoder's operator calls for one small tile, and the factors for a whole image.
+    """Holds the vision encoder's operator calls for one small sample tile, and how to scale them to an image.
 
-    The image is encoded as `tiles` tiles, each with `scale` times the pixels of the traced one. It becomes
-    `tokens` prompt tokens.
+    The real image is encoded as `tiles` tiles, each with `scale` times the pixels of the sample. The image
+    becomes `tokens` prompt tokens.
     """
 
     work: Counter[Work]
@@ -58,7 +58,10 @@ class ImageTrace:
 
 
 class RankTrace:
-    """Builds one tensor-parallel rank's shard of every layer without weights, and traces it on demand."""
+    """Builds one tensor-parallel rank's shard of a model without weights, and records its operator calls.
+
+    `text` runs one token through the language model, and `image` runs an image through the vision encoder.
+    """
 
     def __init__(
         self,
@@ -93,7 +96,7 @@ class RankTrace:
         return {id(each): self.packing.bytes(each) for each in self.scope.declarations}
 
     def state(self, layers: range | None = None) -> StateLayout:
-        """Return this rank's shard of the KV cache and recurrent state, for `layers` or for all layers."""
+        """Return the shapes of this rank's KV cache and recurrent state, for `layers` or for all layers."""
         numerics = self.packing.numerics
         sizes = partial(state_bytes, kv_dtype=numerics.kv_dtype)
         return shard_state(
@@ -102,7 +105,7 @@ class RankTrace:
 
     @cached_property
     def text(self) -> TextTrace:
-        """Trace one token through the language model, and return the work of each layer."""
+        """Run one token through the text model, and return each layer's operator calls and output size."""
         self._bind()
         tracer, network = self.tracer, copy.copy(self.network)
         layers: list[Counter[Work]] = [Counter() for _ in range(network.num_layers)]
@@ -110,7 +113,9 @@ class RankTrace:
         transfer_bytes: list[int] = []
 
         def traced(number: int, layer: DecoderLayer) -> DecoderLayer:
-            """Return a copy of the layer that counts its own work separately and measures its output."""
+            """Return a copy of `layer` that records its operator calls and output size under the index
+            `number`.
+            """
             indices_bytes = 0
 
             def forward_attention(residual: Residual, context: ForwardContext) -> Residual:
@@ -141,10 +146,10 @@ class RankTrace:
         return TextTrace(layers, logits, transfer_bytes, peak)
 
     def image(self, size: tuple[int, int]) -> ImageTrace:
-        """Trace the vision encoder, and return the work for an image of `size` pixels (width, height).
+        """Return the vision encoder's operator calls for an image of `size` pixels (width, height).
 
-        For speed, the encoder runs on the low-detail form of the image, and the result says how to scale that
-        up.
+        For speed, the encoder runs only on a small version of the image, as for `detail: "low"`. The result
+        includes the factors that scale its cost up to the full image.
         """
         layout, encoder, image = (
             load_image_processor(self.model),
@@ -171,9 +176,10 @@ class RankTrace:
             parameter.value = value.flatten(1).T if parameter.transposed else value
 
     def _pools(self) -> dict[str, torch.Tensor]:
-        """Return minimal cache tensors by name, and register them with the tracer.
+        """Allocate the smallest KV cache and recurrent state that one token needs, and return them by name.
 
-        A paged state gets one page and a spare page, and a recurrent state gets one state slot.
+        Each KV cache tensor has one page plus a scratch page, and each recurrent state holds one sequence.
+        The tracer is told of these tensors, so that it does not count them as activations.
         """
         layout, dtype, tokens = self.state(), self.packing.numerics.kv_dtype, self.tracer.page_tokens
         pages = {

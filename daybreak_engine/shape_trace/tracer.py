@@ -32,7 +32,10 @@ def zeros(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 class ShapeTracer(Backend):
-    """Counts operator calls by their `Work`, and tracks the peak size of the live activations."""
+    """Acts as a backend whose operators return zeros, and records the cost of every operator call.
+
+    It also tracks the peak total size of the activations that are alive at once.
+    """
 
     def __init__(self, page_tokens: int) -> None:
         super().__init__(torch.device("cpu"))
@@ -51,7 +54,7 @@ class ShapeTracer(Backend):
             setattr(self, name, partial(self._fusion, name))
 
     def __getattr__(self, name: str) -> Callable[..., Tensor]:
-        """Return a stub for an operator that the reference lacks, which returns its first argument.
+        """Return a stub for an operator that no backend defines. The stub returns its first argument.
 
         The stub records the operator's name, so that `daybreak inspect` can report it as missing.
         """
@@ -87,7 +90,11 @@ class ShapeTracer(Backend):
         )
 
     def _result(self, name: str, arguments: Sequence[Any]) -> Any:
-        """Return a result of the right shape. Matmuls cannot use the reference, as weights have no values."""
+        """Return a value with the shape that the operator `name` would return for `arguments`.
+
+        The shape usually comes from running the plain torch implementation. That cannot be done for matmuls,
+        whose weights have no values here, so their shapes are computed directly.
+        """
         if name == "linear":
             return zeros((len(arguments[0]), arguments[1].count * arguments[1].outputs))
         if name == "fused_experts":
@@ -135,9 +142,10 @@ def _shape_key(value: Any) -> Hashable:
 
 @dataclass(frozen=True, kw_only=True)
 class TracedGroup(GroupCoordinator):
-    """Simulates a process group in which every rank has the same data.
+    """Stands in for a process group during tracing. Its collectives do not communicate.
 
-    Each collective records the bytes that one rank would send with a ring algorithm.
+    Each collective returns a result of the right shape, and records the bytes that one rank would send with a
+    ring algorithm.
     """
 
     tracer: ShapeTracer

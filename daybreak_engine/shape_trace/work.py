@@ -55,8 +55,9 @@ class CacheTensors:
 def work_of(operator: str, arguments: Sequence[Any], result: Any, states: CacheTensors) -> Work:
     """Return the cost of a call of `operator` with these arguments and this result.
 
-    An operator with no rule costs only the activations that it reads and writes, and the update of any
-    recurrent state among its arguments.
+    `states` identifies the arguments that are KV cache or recurrent state. Matmuls and attention have their
+    own formulas, in `RULES`. Any other operator costs only the activations that it reads and writes, and the
+    update of any recurrent state among its arguments.
     """
     tensors = list(tensors_in([*arguments, result]))
     pages = [x[0] for x in tensors if id(x) in states.pages]
@@ -77,7 +78,7 @@ def work_of(operator: str, arguments: Sequence[Any], result: Any, states: CacheT
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
-    """Yield every tensor in `values`, including those inside sequences and argument bundles."""
+    """Yield every tensor in `values`, including those in lists, tuples, `IndexerInputs` and `Int8Pages`."""
     for value in values:
         if isinstance(value, Tensor):
             yield value

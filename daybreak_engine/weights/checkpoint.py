@@ -1,4 +1,4 @@
-"""Opens a model's checkpoint, and resolves what only the stored tensors can tell, such as a tied head."""
+"""Opens a model's checkpoint, and checks whether the LM head is really tied to the embeddings."""
 
 import logging
 import re
@@ -23,9 +23,10 @@ COMPARED_ROWS = 4096  # Rows compared at a time, which bounds the size of the fl
 
 
 def open_checkpoint(settings: Settings, model: Model) -> tuple[Model, Checkpoint]:
-    """Download the weights if need be, and return them with the model to build from them.
+    """Download the weights if need be, and return the model's description and the opened checkpoint.
 
-    Like transformers, this unties the embeddings if the checkpoint stores a head that differs from them.
+    The description is normally `model` itself. If the config ties the embeddings but the checkpoint stores a
+    different LM head, the description is changed to use that head, as transformers does.
     """
     checkpoint = Checkpoint(fetch_weights(settings.model, model.commit))
     if has_tied_and_stored_head(model, checkpoint.tensors) and not _head_copies_embeddings(checkpoint):
@@ -37,7 +38,7 @@ def open_checkpoint(settings: Settings, model: Model) -> tuple[Model, Checkpoint
 
 
 def has_tied_and_stored_head(model: Model, tensor_names: Collection[str]) -> bool:
-    """Return whether the config ties the output head to the embeddings, yet the checkpoint stores one."""
+    """Return whether the config ties the LM head to the embeddings, yet the checkpoint has an `lm_head`."""
     return model.architecture.tied_embeddings and any(map(HEAD_TENSOR.fullmatch, tensor_names))
 
 
@@ -64,11 +65,12 @@ def _head_copies_embeddings(checkpoint: Checkpoint) -> bool:
 
 
 def has_private_weights(model: Model, checkpoint: Checkpoint, out: Path) -> bool:
-    """Return whether other users cannot read the weights, so that `out`, made from them, must be private.
+    """Return whether the checkpoint is unreadable to other users, so that its copy `out` must be too.
 
-    The modes of the files and of the folders above them decide. Folders that also hold `out` protect it too,
-    so they do not count. Nor do those above a hub model's cache entry: a closed home folder does not make a
-    public model private.
+    The answer depends on the permissions of the weight files and of the folders above them. Two kinds of
+    folder are ignored. One is a folder that also contains `out`, since it protects both alike. The other is a
+    folder above a Hugging Face Hub model's cache entry, since a closed home folder does not make a public
+    model private.
     """
     outside = {*out.resolve().parents, *(model.folder.resolve().parents[2:] if model.commit else ())}
 

@@ -55,9 +55,10 @@ class LoadedModel:
 
 
 def load_model(settings: Settings, model: Model, part: Part, place: Place | None = None) -> LoadedModel:
-    """Open the backend, check its operators, and load the weights of the model's text or vision `part`.
+    """Open the backend, check its operators, and load the language model or the vision encoder (`part`).
 
-    With `place`, load only this rank's shard of them.
+    For a sharded model, pass `place`: a function that is given the whole model's weight declarations and its
+    layer count, and returns this rank's `Placement`. Only that rank's shard is then loaded.
     """
     if part == "vision" and model.architecture.image_token_id is None:
         raise SetupError(f"{model.name} takes no images, so it needs no vision service.")

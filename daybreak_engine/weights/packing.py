@@ -1,4 +1,7 @@
-"""Quantizes a model's parameters and packs them into a backend's layout, through the on-disk weight cache."""
+"""Quantizes a model's weights and packs them into the memory layout of a backend's kernels.
+
+The result is cached on disk, so that a later start can skip the work.
+"""
 
 import logging
 from collections import defaultdict
@@ -39,10 +42,11 @@ class PackingPlan(NamedTuple):
 def plan_matrix(
     matrix: Matrix, format_of: FormatOf, scheme: Quantization, extras: Collection[str]
 ) -> PackingPlan:
-    """Choose the format of a matrix, for a backend that supports the format features `extras`.
+    """Choose the format in which a weight matrix will be loaded.
 
-    Float weights are quantized to `scheme`. Weights that the checkpoint stores quantized are never quantized
-    again.
+    `format_of` returns a checkpoint tensor's quantized format, or None for float. Float weights are quantized
+    to `scheme`, and weights that are stored quantized are never quantized again. `extras` are the optional
+    format features that the backend supports, such as zero points.
     """
     if not any(map(format_of, matrix.sources)):
         return PackingPlan(format_for(scheme, matrix.precision, matrix.inputs))
@@ -51,7 +55,10 @@ def plan_matrix(
 
 
 class WeightLoader:
-    """Gives parameters their values on a backend, from the weight cache or else by packing the checkpoint."""
+    """Loads weights onto a backend, from the on-disk cache of packed weights if they are there.
+
+    Otherwise it reads them from the checkpoint, quantizes and packs them, and adds them to the cache.
+    """
 
     def __init__(
         self, sources: CheckpointReader, cache: WeightCache, ops: Backend, numerics: Numerics
@@ -62,7 +69,7 @@ class WeightLoader:
         self.packed_bytes = 0  # The total size of the parameters loaded so far.
 
     def load(self, parameters: Sequence[Parameter], label: str) -> list[PackingPlan]:
-        """Set each parameter's `value`, and return the plan by which each was packed.
+        """Load each of `parameters` into its `value` attribute, and return the format chosen for each.
 
         `label` names the weights in the progress bar.
         """
@@ -135,7 +142,10 @@ class WeightLoader:
 
 
 def _announce_changes(parameters: Sequence[Parameter], plans: Sequence[PackingPlan]) -> None:
-    """Log one warning for each reason why stored quantized weights do not run as stored."""
+    """Warn about quantized checkpoint weights that must be converted, for example expanded to float.
+
+    One warning is logged for each cause.
+    """
     names: defaultdict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for parameter, plan in zip(parameters, plans, strict=True):
         if plan.change:

@@ -1,4 +1,4 @@
-"""Fills the weight cache ahead of a start, for `--prepare-only`."""
+"""Implements `--prepare-only`, which quantizes and packs weights into the disk cache to speed up a start."""
 
 import logging
 from functools import partial
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def prepare_weights(settings: Settings, model: Model) -> None:
-    """Pack the weights that each process of this worker would load, into the weight cache.
+    """Quantize and pack the weights that each rank of this worker would load, and cache them on disk.
 
     The ranks' shards are loaded one after another and never run, so one host and one device suffice for all.
     """

@@ -76,7 +76,10 @@ class CheckpointReader:
         return self.entries[source.name].format
 
     def quantized(self, sources: Sequence[TensorSlice], format: WeightFormat) -> QuantizedMatrix:
-        """Stack stored quantized tensors into one matrix, in the `format` from `stored_format`."""
+        """Read the quantized tensors `sources`, and concatenate their rows into one matrix of `format`.
+
+        The values are not quantized again, so `format` must be the one that `stored_format` chose for them.
+        """
         parts = []
         for source in sources:
             part = self._rows(source)
@@ -85,7 +88,10 @@ class CheckpointReader:
         return concat_rows(parts)
 
     def matrix(self, sources: Sequence[TensorSlice], dtype: torch.dtype | None = None) -> Tensor:
-        """Stack tensors into one float matrix. Without `dtype`, the values keep their full precision."""
+        """Read the tensors `sources` as floats, and concatenate their rows into one matrix.
+
+        If `dtype` is None, the values keep their full precision.
+        """
         return _joined([self.floats(source, dtype).reshape(source.matrix_shape) for source in sources])
 
     def array(self, array: Array, table_dtype: torch.dtype | None) -> Tensor:
@@ -112,10 +118,10 @@ class CheckpointReader:
         return (values.T if source.transposed else values).to(dtype or values.dtype)
 
     def _rows(self, source: TensorSlice) -> Tensor | QuantizedMatrix:
-        """Return the declared rows of a tensor.
+        """Read the checkpoint tensor that `source` names, and return the rows that `source` selects.
 
-        A tensor of which only some rows are wanted is kept until the next call, because its heads are read
-        one after another.
+        If only some rows are selected, the whole tensor is kept until the next call. A tensor that is split
+        by attention head is then read only once for all its heads.
         """
         values = self._last[1] if self._last and self._last[0] == source.name else None
         self._last = None
@@ -132,9 +138,10 @@ class CheckpointReader:
 def find_mismatches(
     stored: Mapping[str, WeightEntry], wanted: Mapping[str, TensorSlice], extras: str
 ) -> dict[str, list[str]]:
-    """Compare a checkpoint's tensors with those that a model declares.
+    """Compare a checkpoint's `stored` tensors with the `wanted` tensors that a model needs.
 
-    Return a description of each kind of mismatch, with the tensors that have it.
+    Return a dict from each kind of mismatch found, such as "lacks", to the tensors affected. Unneeded tensors
+    are allowed if their names match the regular expression `extras`.
     """
     both = [name for name in wanted if name in stored]
     faults = {
@@ -161,8 +168,10 @@ def stored_format(
 ) -> tuple[WeightFormat | None, tuple[str, str] | None]:
     """Choose the format in which a matrix that is stored quantized can run without being quantized again.
 
-    `extras` are the format features that the backend supports. Return the format, or None if the matrix must
-    be expanded to float. If it cannot run exactly as stored, also return what is done instead and why.
+    Return `(format, change)`. `format` is None if the matrix must be expanded to float. `change` is None if
+    the matrix runs exactly as stored, and is otherwise two phrases for a warning: what is done instead, and
+    why. `format_of` returns a tensor's stored format, and `extras` are the optional format features that the
+    backend supports, such as zero points.
     """
     formats = set()
     for source in matrix.sources:

@@ -107,10 +107,11 @@ def inspect_model(settings: Settings) -> Inspection:
 
 
 def _add_trace(inspection: Inspection, settings: Settings, model: Model) -> None:
-    """Trace the model, and add its parameters, layers and operator coverage to `inspection`.
+    """Run the model without weights, and record a summary of the model in `inspection`.
 
-    The trace uses Ascend's page size and weight formats, because only that backend has limits that depend on
-    them.
+    The summary has the parameter counts, the kinds of layers, and which backends have a kernel for each
+    operator. The run assumes the Ascend backend's page size and weight formats, because only Ascend's kernels
+    have limits that depend on those two.
     """
     numerics = choose_numerics(settings, model, on_cpu=False)
     rank_trace = RankTrace(model, PackingEstimator(model, numerics, traits_of("ascend")))
@@ -134,7 +135,10 @@ def _add_trace(inspection: Inspection, settings: Settings, model: Model) -> None
 
 
 def _check_gateway_files(inspection: Inspection, model: Model) -> None:
-    """Load the tokenizer, the chat template, and the image and generation settings, as a gateway does."""
+    """Check that a gateway could load the tokenizer, chat template, and image and generation settings.
+
+    Any failure is added to `inspection.problems`.
+    """
     try:
         load_generation_defaults(model, PromptBuilder(model).tokenizer)
     except SetupError as error:
@@ -143,7 +147,10 @@ def _check_gateway_files(inspection: Inspection, model: Model) -> None:
 
 
 def _check_tensors(inspection: Inspection, model: Model, headers: dict[str, TensorHeader]) -> None:
-    """Compare the checkpoint's tensors with the declared weights, and add mismatches to `inspection`."""
+    """Compare the checkpoint's tensors with those that the model needs, and record any mismatches.
+
+    `headers` has each stored tensor's dtype and shape. The findings are added to `inspection`.
+    """
     if has_tied_and_stored_head(model, headers):
         inspection.notes.append(
             "The embeddings are tied, but lm_head is stored too. It is used if it differs from them, and is "
@@ -176,9 +183,10 @@ def _check_tensors(inspection: Inspection, model: Model, headers: dict[str, Tens
 def _find_nearest(
     inspection: Inspection, values: dict[str, Any], folder: Path, headers: dict[str, TensorHeader] | None
 ) -> None:
-    """Add the most similar families to `inspection`, for a config that no family accepts.
+    """Record in `inspection` which supported architectures are most similar to an unsupported model.
 
-    A config with a known `model_type` is compared only with that family, to list all that the family refuses.
+    `values` is the model's config.json. If its `model_type` is supported, the config is compared only with
+    that architecture, in order to list every setting that the architecture rejects.
     """
     try:
         quantization = read_quantization(folder, Config(values))

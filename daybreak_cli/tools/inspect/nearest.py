@@ -1,4 +1,4 @@
-"""Finds the family that is most similar to an unsupported model.
+"""Finds the supported model architecture (family) that is most similar to an unsupported model.
 
 Each family tries to read the model's config and to declare its weights. Similarity is the mean of two
 fractions: the config keys that agree, and the tensor names that agree. Even 100% does not prove that the
@@ -49,7 +49,10 @@ EMBEDDING = "embed_tokens.weight"
 
 @dataclass(frozen=True)
 class KeyMismatch:
-    """Names a config key that a family needs, refuses or does not read, and says which."""
+    """Describes a key of config.json that does not suit a supported model architecture.
+
+    `fault` says what is wrong: the key is required but absent, has an unsupported value, or is never read.
+    """
 
     key: str
     fault: str
@@ -57,7 +60,10 @@ class KeyMismatch:
 
 @dataclass
 class FamilyMatch:
-    """Describes how closely a model matches one family. The fields are keys of `--json`."""
+    """Describes how closely a model's config and tensors match one supported architecture (family).
+
+    The fields are keys of `daybreak inspect --json`.
+    """
 
     family: str
     section: str = ""  # The config section that was compared, or "" for the whole config.
@@ -68,7 +74,10 @@ class FamilyMatch:
 
 
 class _LenientConfig(Config):
-    """Records each missing or refused key in `faults`, and returns a placeholder instead of raising."""
+    """Reads a model's config without stopping at the first error, so that all errors can be listed.
+
+    Reading a missing key or an unsupported value records the problem in `faults` and returns a placeholder.
+    """
 
     def __init__(self, config: Config, faults: dict[str, str]) -> None:
         vars(self).update(vars(config))
@@ -115,10 +124,11 @@ def rank_families(
     headers: Mapping[str, TensorHeader] | None,
     quantization: Mapping[str, Any],
 ) -> list[FamilyMatch]:
-    """Compare a model with each of the named families, and return the matches, most similar first.
+    """Compare a model with the supported architectures in `names`, and return the closest matches first.
 
-    `values` is the model's config. If it has a `text_config`, that section is also compared alone, so a
-    family can match the language model inside a multimodal one.
+    `values` is the model's config.json, and `headers` has the dtype and shape of each stored tensor. If the
+    config has a `text_config`, that section is also compared alone, so that a text-only architecture can
+    match the language model inside a multimodal model.
     """
     sections = ["", "text_config"] if isinstance(values.get("text_config"), dict) else [""]
     headers = headers and _first_experts(headers)
@@ -136,7 +146,11 @@ def rank_families(
     has_experts = any(key.endswith("num_experts_per_tok") for key in dotted_keys(values))
 
     def sort_key(each: FamilyMatch) -> tuple[float, bool, float]:
-        """Return the sort key. Names break ties, as a dense family and its MoE variant may both match."""
+        """Return a key that orders matches by similarity, with ties broken by the family's name.
+
+        A dense family and its MoE variant may tie. The name that has "moe" wins if the model has experts, and
+        after that the name that most resembles the config's `model_type`.
+        """
         name_similarity = difflib.SequenceMatcher(None, each.family, str(values.get("model_type"))).ratio()
         same_kind = ("moe" in each.family) == has_experts
         return each.similarity, same_kind, name_similarity if name_similarity > 0.5 else -len(each.family)
@@ -151,7 +165,11 @@ def _compare(
     headers: Mapping[str, TensorHeader] | None,
     quantization: Mapping[str, Any],
 ) -> FamilyMatch:
-    """Compare the model with the family and config section that `match` names, then fill in and return it."""
+    """Compare a model's config and tensors with the supported architecture `match.family`.
+
+    `values` is the model's config.json, of which `match.section` selects the section to read. The mismatches
+    and the similarity are written into `match`, which is returned.
+    """
     faults: dict[str, str] = {}
     config = _LenientConfig(Config(values), faults)
     scope, network = TraceScope(Backend(torch.device("cpu"))), None
@@ -193,7 +211,10 @@ def _has(values: Any, key: str) -> bool:
 
 
 def _unread(values: Mapping[str, Any], asked: set[str], prefix: str = "") -> Iterator[str]:
-    """Yield the dotted config keys that the family did not ask for, except null and irrelevant ones."""
+    """Yield the dotted keys of the config `values` that are not in `asked`, the keys that were read.
+
+    Null values and keys that cannot affect the model's output are skipped.
+    """
     for key, value in values.items():
         if value is None or IRRELEVANT_KEYS.fullmatch(name := prefix + key):
             continue
@@ -204,7 +225,10 @@ def _unread(values: Mapping[str, Any], asked: set[str], prefix: str = "") -> Ite
 
 
 def _first_experts(headers: Mapping[str, TensorHeader]) -> dict[str, TensorHeader]:
-    """Return the headers with only each MoE layer's first expert, to match what `TraceScope` declares."""
+    """Return the checkpoint's tensor headers, reduced to expert 0 of each MoE layer.
+
+    For speed, the model that they are compared with is built with only one expert per layer.
+    """
     return {
         name: (dtype, (1, *shape[1:]) if any(re.fullmatch(fused, name) for fused in FUSED_EXPERTS) else shape)
         for name, (dtype, shape) in headers.items()
@@ -215,10 +239,11 @@ def _first_experts(headers: Mapping[str, TensorHeader]) -> dict[str, TensorHeade
 def _align_prefix(
     wanted: Mapping[str, Any], headers: Mapping[str, TensorHeader]
 ) -> tuple[Mapping[str, TensorHeader], tuple[str, str] | None]:
-    """Rename the checkpoint's tensors to the family's prefix, and return them with the old and new prefix.
+    """Rename the checkpoint's tensors so that they have the same name prefix as the `wanted` tensors.
 
-    Multimodal wrappers store the same language model under different prefixes, which would otherwise make
-    every tensor differ. The prefixes are None if nothing was renamed.
+    Return the renamed headers, and the pair (old prefix, new prefix) or None if nothing was renamed.
+    Multimodal checkpoints store the same language model under different prefixes, which would otherwise make
+    every tensor a mismatch.
     """
     stored_prefix, family_prefix = (
         next((name.removesuffix(EMBEDDING) for name in names if name.endswith(EMBEDDING)), None)

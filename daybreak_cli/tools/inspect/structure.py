@@ -1,4 +1,4 @@
-"""Summarizes a model's parameters, layers and operators from its shape trace.
+"""Summarizes a model's parameters, layers and operators, from a forward pass traced without weights.
 
 The fields of these dataclasses are keys of `daybreak inspect --json`.
 """
@@ -21,7 +21,10 @@ BACKENDS: tuple[BackendName, ...] = ("cpu", "ascend", "triton")
 
 @dataclass(frozen=True)
 class ParameterCounts:
-    """Holds a model's parameter counts, for the weights that are loaded."""
+    """Holds a model's parameter counts: in total, active per token, and in the vision encoder.
+
+    Tensors that the checkpoint stores but the engine never loads are not counted.
+    """
 
     total: int
     active: int  # Used for one token: its top-k experts only, and no vision encoder or embedding lookup.
@@ -30,7 +33,7 @@ class ParameterCounts:
 
 @dataclass(frozen=True)
 class Sublayer:
-    """Describes a layer's attention or MLP by its class name and the sizes in its spec."""
+    """Describes a layer's attention or MLP by its class name and its sizes, such as the number of heads."""
 
     kind: str
     sizes: dict[str, int]
@@ -51,7 +54,7 @@ class LayerKind:
 
 @dataclass(frozen=True)
 class OperatorCoverage:
-    """Says how each backend covers one operator that the model calls."""
+    """Says, for one operator that the model calls, whether each backend has its own kernel for it."""
 
     name: str
     backends: dict[str, Coverage]
@@ -94,9 +97,10 @@ def layer_kinds(rank_trace: RankTrace) -> list[LayerKind]:
 
 
 def operators_of(rank_trace: RankTrace) -> list[OperatorCoverage]:
-    """Return each backend's coverage of the operators that `rank_trace` has called so far.
+    """List the operators that the traced model has called, and whether each backend has a kernel for each.
 
-    The caller must first trace the text model, and an image too if the vision operators are wanted.
+    Only calls that `rank_trace` has already recorded are seen. The caller must therefore first trace the text
+    model, and also an image if the vision encoder's operators are wanted.
     """
     numerics = rank_trace.packing.numerics
     return [
@@ -119,7 +123,10 @@ def _sublayers(layer: DecoderLayer) -> Iterator[Sublayer]:
 
 
 def _sizes(spec: Any, prefix: str = "") -> Iterator[tuple[str, int]]:
-    """Yield the dotted name and value of each integer above 1 in a layer spec, except its RoPE settings."""
+    """Yield the sizes in `spec`, the config dataclass of an attention or MLP, as (dotted name, value).
+
+    A size is any integer field above 1, including those of nested dataclasses. RoPE settings are skipped.
+    """
     for name, value in vars(spec).items() if dataclasses.is_dataclass(spec) else ():
         if type(value) is int and value > 1:
             yield prefix + name, value

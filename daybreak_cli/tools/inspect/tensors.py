@@ -29,10 +29,10 @@ class TensorMismatch:
 
 
 class HeaderCheckpoint(Checkpoint):
-    """Imitates a checkpoint from its headers alone.
+    """Stands in for a checkpoint using only its safetensors headers, so that no weights are read.
 
-    The readers of quantized formats look at the values of a few small tensors. Here scales read as ones and
-    all else as zeros, and `g_idx` tensors are hidden.
+    The parsers of quantized formats read the values of a few small tensors, so this class makes values up:
+    ones for scales, and zeros for anything else. GPTQ's `g_idx` tensors are left out.
     """
 
     def __init__(self, folder: Path, headers: Mapping[str, TensorHeader]) -> None:
@@ -48,7 +48,7 @@ class HeaderCheckpoint(Checkpoint):
 
 
 def declared_sources(scope: WeightScope) -> dict[str, TensorSlice]:
-    """Return the checkpoint tensors that the weights declared in `scope` are loaded from, by name."""
+    """Return the checkpoint tensors that a model built in `scope` needs to load, by tensor name."""
     return {source.name: source for _, parameter in scope.declared for source in parameter.sources}
 
 
@@ -58,7 +58,12 @@ def entries_of(
     quantization: Mapping[str, Any],
     wanted: Mapping[str, TensorSlice],
 ) -> dict[str, WeightEntry]:
-    """Return the checkpoint's weights by name, with each quantized matrix under its float name and shape."""
+    """List the weights that a checkpoint stores, by name, using only its tensor headers.
+
+    A quantized matrix is stored as several tensors, such as values and scales. It is listed once, with the
+    name and shape that it would have unquantized. `quantization` is the checkpoint's quantization config, and
+    `wanted` has the tensors that the model needs.
+    """
     return list_entries(HeaderCheckpoint(folder, headers), quantization, wanted, activation_bits=16)
 
 

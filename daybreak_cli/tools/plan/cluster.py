@@ -5,11 +5,11 @@ Each role is sized separately:
 - Vision, prefill and decode get enough nodes that none exceeds `MAX_UTILIZATION`, in computing or in KV
   transfer. Vision and prefill also get enough that the mean queueing delay of random arrivals fits --ttft.
 - Decode uses the largest batch that fits both --tpot and the KV cache.
-- Store nodes must hold all replicas of the blocks and state checkpoints in memory for --cache-seconds, and
-  must keep up with the transfers.
+- The shared KV store gets enough nodes to keep up with the transfers, and to keep every replica of the KV
+  blocks and recurrent state checkpoints in memory for --cache-seconds.
 
-All of a worker's KV transfers pass through one process, however many ranks it has. With large states, that
-rate can set the number of workers instead of the devices' speed.
+All of a worker's KV transfers pass through one process, however many ranks the worker has. If requests have
+much KV, that process's transfer rate can determine the number of workers, instead of the devices' speed.
 """
 
 import math
@@ -43,7 +43,11 @@ class UnreachableTargetError(Exception):
 
 @dataclass(frozen=True)
 class NodePool:
-    """Describes the planned nodes of one role. For prefill and decode, a node is one worker."""
+    """Describes the proposed instances of one role: vision, prefill, decode or KV store.
+
+    It gives their number, configuration and predicted load. A prefill or decode node is one worker, which may
+    span several devices.
+    """
 
     count: int
     devices: int  # The total over all nodes.
@@ -103,9 +107,10 @@ def plan_cluster(planner: CapacityPlanner, request: PlannedRequest, target: Targ
 def smallest_worker(
     planner: CapacityPlanner, request: PlannedRequest
 ) -> tuple[PlannedWorker, MemoryEstimate] | None:
-    """Return the worker with the fewest ranks that fits one request at the default batch limits.
+    """Find the worker configuration with the fewest devices that has memory for the model and one request.
 
-    The result includes the worker's memory use, and is None if no worker fits.
+    Return that worker and its predicted memory use, or None if no configuration has enough memory. The
+    default --max-num-seqs and --max-num-batched-tokens are assumed.
     """
     for worker in _workers_that_fit(planner, request):
         if memory := _memory_if_fits(
@@ -175,9 +180,10 @@ def waiting_seconds(service: float, load: float, servers: int) -> float:
 
 
 def _min_nodes(load: float, is_enough: Callable[[int], bool]) -> int:
-    """Return the fewest nodes that stay within `MAX_UTILIZATION` and satisfy `is_enough`.
+    """Return the smallest node count that keeps utilization within `MAX_UTILIZATION` and passes `is_enough`.
 
-    `load` is the work to be done, measured in fully busy nodes.
+    `load` is the work to be done, measured in fully busy nodes. `is_enough` is a further test of a node
+    count, such as whether it meets a latency limit.
     """
     min_nodes = max(1, math.ceil(load / MAX_UTILIZATION))
     return min_nodes + bisect_left(range(min_nodes, min_nodes + MAX_NODES), True, key=is_enough)
@@ -186,9 +192,10 @@ def _min_nodes(load: float, is_enough: Callable[[int], bool]) -> int:
 def _cheapest(
     workers: Iterable[PlannedWorker], options: Callable[[PlannedWorker], Iterable[NodePool]]
 ) -> NodePool | None:
-    """Return the option with the fewest devices, with ties going to the lower latency, or None.
+    """Return the candidate deployment that uses the fewest devices, or None if there is no candidate.
 
-    `workers` must come in order of rank count, so that the search can stop early.
+    `options` yields the candidates that can be built from one of the `workers`. Ties go to the lower latency.
+    `workers` must be sorted by rank count, so that the search can stop early.
     """
     best = None
     for worker in workers:
@@ -223,10 +230,11 @@ class _ClusterSizer:
         )
 
     def _decode_options(self, worker: PlannedWorker) -> Iterator[NodePool]:
-        """Yield the decode pool made of such workers, or nothing if even a batch of one misses the target.
+        """Work out how many decode workers configured like `worker` the traffic needs, and yield the result.
 
-        The largest batch that fits sets the count. The latency is that of the smallest batch that keeps up
-        with the request rate.
+        Yield nothing if even a batch of one misses --tpot or does not fit in memory. The number of workers
+        assumes the largest batch that meets both limits. The predicted latency assumes the smallest batch
+        that keeps up with the request rate.
         """
         request, rows = self._request, Settings.max_num_batched_tokens
         replicas = worker.parallel_config.dp_size
@@ -268,7 +276,7 @@ class _ClusterSizer:
         )
 
     def vision(self) -> NodePool:
-        """Return the vision nodes that the images need.
+        """Return how many vision encoder nodes the traffic's images need, with their predicted latency.
 
         A model with a vision encoder gets one node even if the traffic has no images, because any request may
         contain one.
@@ -304,7 +312,10 @@ class _ClusterSizer:
         raise self._ttft_error()
 
     def _prefill_options(self, worker: PlannedWorker) -> Iterator[_PrefillOption]:
-        """Yield each chunk size that fits in memory, with one prompt and with as many as fill a chunk."""
+        """Yield the combinations of prefill chunk size and batch size that fit in `worker`'s memory.
+
+        Each chunk size is tried with one prompt per batch, and with as many prompts as fill the chunk.
+        """
         request = self._request
         for rows in (Settings.max_num_batched_tokens,) if self._planner.on_cpu else DEVICE_CHUNKS:
             for prompts in sorted({1, max(1, min(rows // request.num_new_tokens, MAX_PROMPTS_IN_A_STEP))}):
@@ -317,7 +328,11 @@ class _ClusterSizer:
                     yield _PrefillOption(worker, memory, rows, prompts, time, service, time.seconds + delay)
 
     def _prefill_pool(self, option: _PrefillOption, allowed: float) -> NodePool:
-        """Return the fewest workers of `option` whose latency with queueing is within `allowed` seconds."""
+        """Work out how many prefill workers configured as `option` the traffic needs.
+
+        The result has the fewest workers whose mean time to the first token, including queueing, is at most
+        `allowed` seconds.
+        """
         request, replicas = self._request, option.worker.parallel_config.dp_size
         transfer = request.seconds_to_transfer(
             request.fetched_bytes + request.transfer_bytes + request.stored_prompt_bytes
@@ -356,7 +371,11 @@ class _ClusterSizer:
         return min(options, key=lambda option: option.seconds)
 
     def _ttft_error(self) -> UnreachableTargetError:
-        """Return the error for an unreachable --ttft, with the best possible time and its parts."""
+        """Return the error to raise if no cluster can meet --ttft.
+
+        The message gives the shortest possible time to the first token, split into image encoding, prefill
+        and KV transfer.
+        """
         option, image = self._fastest_prefill(), self._request.image
         parts = {
             "encoding images": self._request.traffic.images * image.seconds if image else 0,
@@ -371,7 +390,10 @@ class _ClusterSizer:
         )
 
     def store(self) -> NodePool:
-        """Return the store nodes that the cached prefixes need, or none if the traffic has no prefix."""
+        """Return how many nodes of the shared KV store are needed to hold and serve the cached prefixes.
+
+        The count is 0 if the traffic has no cached prefix.
+        """
         request = self._request
         if not request.fetched_bytes:
             return NodePool(0, 0, 0.0)

@@ -1,4 +1,4 @@
-"""Computes the size of a whole model's weights in each scheme, and of its KV cache and recurrent state."""
+"""Computes the sizes of a model's KV cache, its recurrent state, and its weights under each quantization."""
 
 import math
 from collections import Counter
@@ -48,7 +48,10 @@ class Footprint:
 
 
 def footprint_of(rank_trace: RankTrace) -> Footprint:
-    """Return the model's footprint. `rank_trace` must be of the unsharded model."""
+    """Return the sizes of the model's weights under each quantization, and of its KV and recurrent state.
+
+    `rank_trace` must be a trace of the whole model on one rank.
+    """
     model, numerics = rank_trace.model, rank_trace.packing.numerics
     layout = numerics.stored(model.architecture.state)
     return Footprint(
@@ -74,7 +77,7 @@ def _weight_bytes(rank_trace: RankTrace, scheme: Quantization) -> WeightBytes:
 
 
 def _states(rank_trace: RankTrace, layout: StateLayout) -> list[StateSize]:
-    """Return the size of each kind of state in `layout`, summed over the layers."""
+    """Return the size of each kind of cached tensor in `layout`, such as keys, summed over the layers."""
     dtype = rank_trace.packing.numerics.kv_dtype
     each = [
         *(

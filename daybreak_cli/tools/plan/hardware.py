@@ -1,4 +1,7 @@
-"""Loads hardware profiles: the built-in TOML files, a user's own file, or a measurement of this machine."""
+"""Loads hardware profiles, which give the memory size and the speeds that `daybreak plan` predicts from.
+
+A profile is a built-in TOML file, a user's own file, or a measurement of this machine.
+"""
 
 import hashlib
 import json
@@ -40,10 +43,11 @@ def _require_float(rates: dict[Arithmetic, float]) -> dict[Arithmetic, float]:
 
 
 class Hardware(BaseModel):
-    """Validates and holds a hardware profile. docs/planning.md explains each field.
+    """Describes a device for `daybreak plan`: its memory size, arithmetic rates, bandwidths and overheads.
 
-    Rates are for one device and one direction. The two efficiencies scale the peak rates of computing, memory
-    and links, but not `transfer_gb_per_second`, whose default was measured on two CPU cores.
+    docs/planning.md explains each field. Rates are for one device and one direction. `compute_efficiency` and
+    `bandwidth_efficiency` are the attainable fractions of the peak compute, memory and link rates. Neither
+    applies to `transfer_gb_per_second`, the KV transfer rate, whose default was measured on two CPU cores.
     """
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
@@ -140,9 +144,10 @@ def _local_profile(settings: Settings, remeasure: bool) -> Hardware:
 
 
 def _measure(threads: int | None) -> tuple[Hardware, float]:
-    """Run the microbenchmark, and return its profile and the fraction of the cores that other programs used.
+    """Benchmark this machine. Return its hardware profile, and the fraction of the CPU that others used.
 
-    It runs in a child process, whose resident size then approximates that of a worker with no model.
+    The fraction says how much other programs disturbed the measurement. The benchmark runs in a child
+    process, so that the child's resident size approximates that of a worker with no model loaded.
     """
     command = [sys.executable, "-P", "-m", "daybreak_cli.tools.plan.microbenchmark", str(threads or 0)]
     psutil.cpu_percent()

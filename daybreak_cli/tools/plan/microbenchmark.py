@@ -58,9 +58,10 @@ class Measurement(NamedTuple):
 
 
 def measure(threads: int | None) -> Hardware:
-    """Measure this machine with `threads` threads, or with torch's default, and return its profile.
+    """Benchmark this machine's CPU with `threads` threads (None for torch's default), and return its rates.
 
-    A worker's modules are imported first, so that this process's size can serve as `runtime_gib`.
+    The modules that a worker uses are imported first, so that this process's resident size approximates a
+    worker's memory without a model. The result has that size as `runtime_gib`.
     """
     tune_malloc()
     for module in (
@@ -106,9 +107,10 @@ def measure(threads: int | None) -> Hardware:
 
 
 def _rates(measurements: dict[str, Measurement]) -> dict[str, float]:
-    """Return each measurement's amount per second, from its median time after one warm-up round.
+    """Time each benchmark, and return its rate by name: its amount of work divided by its median time.
 
-    The measurements are interleaved, so that a brief disturbance spoils only one round of each.
+    One warm-up round is discarded. The benchmarks take turns, so that a brief disturbance spoils only one
+    round of each.
     """
     seconds: dict[str, list[float]] = {name: [] for name in measurements}
     for _ in range(1 + ROUNDS):
@@ -127,7 +129,7 @@ def _inputs(ops: Backend, scheme: Quantization = "w8a8", span: range = range(1))
 
 
 def _call_overhead(ops: Backend) -> dict[str, Measurement]:
-    """Return measurements of an operator's fixed cost, when called eagerly and when replayed in a graph.
+    """Set up benchmarks of an operator call's fixed cost, when called eagerly and when replayed in a graph.
 
     The matmul is small enough that its arithmetic is negligible, but large enough to be split among threads.
     """
@@ -141,13 +143,13 @@ def _call_overhead(ops: Backend) -> dict[str, Measurement]:
 
 
 def _matmul(ops: Backend, scheme: Quantization, precision: Precision) -> Measurement:
-    """Return a measurement of a compute-bound matmul, in operations."""
+    """Set up a benchmark of a compute-bound matmul, whose work is counted in arithmetic operations."""
     weight, x = _inputs(ops, scheme).weight(1, SIDE, SIDE, precision), torch.randn(ROWS, SIDE)
     return Measurement(lambda: ops.linear(x, weight), 2 * ROWS * SIDE**2)
 
 
 def _weight_bandwidth(ops: Backend, size: int) -> Measurement:
-    """Return a measurement of memory bandwidth, which multiplies one row by about `size` bytes of weights."""
+    """Set up a memory bandwidth benchmark, which multiplies one token by about `size` bytes of weights."""
     format, x = format_for("w8a8", Precision.ANY, SIDE), torch.randn(1, SIDE)
     assert format
     packed = ops.pack(quantize(torch.randn(SIDE, SIDE), format), gated=False)
@@ -171,9 +173,10 @@ def _weight_bandwidth(ops: Backend, size: int) -> Measurement:
 
 
 def _attention(ops: Backend, size: int) -> dict[str, Measurement]:
-    """Return measurements of attention's arithmetic rate and of the rate of reading the KV cache.
+    """Set up two attention benchmarks, and return them by name.
 
-    The first attends from a prefill chunk. The second attends from one row, over `size` bytes in many layers.
+    "attention" measures the arithmetic rate on a prefill chunk. "state" measures how fast the KV cache is
+    read, by decoding one token over `size` bytes of KV spread across many layers.
     """
     layer_bytes = CONTEXT * 2 * KV_HEADS * HEAD * torch.bfloat16.itemsize
 
@@ -197,7 +200,7 @@ def _attention(ops: Backend, size: int) -> dict[str, Measurement]:
 
 
 def _activation_bandwidth(ops: Backend) -> Measurement:
-    """Return a measurement of the activation bandwidth of element-wise operators and norms."""
+    """Set up a benchmark of how fast element-wise operators and norms read and write activations."""
     x, y, scale = torch.randn(ROWS, SIDE), torch.randn(ROWS, SIDE), torch.ones(SIDE)
 
     def step() -> None:
@@ -207,7 +210,7 @@ def _activation_bandwidth(ops: Backend) -> Measurement:
 
 
 def _sampling() -> Measurement:
-    """Return a measurement of the sampler, in tokens."""
+    """Set up a benchmark of the sampler, whose work is counted in sampled tokens."""
     rows, tokens = torch.randn(CALLS, VOCABULARY).numpy(), np.zeros(1, np.int32)
     return Measurement(lambda: [sample(row, tokens, 1, SamplingParams(0), None) for row in rows], CALLS)
 

@@ -1,4 +1,8 @@
-"""Assembles a capacity plan: the footprint, one request's latency, any cluster, and notes on its limits."""
+"""Assembles the result of `daybreak plan`.
+
+The result has the model's memory needs, the latency of a single request, a proposed cluster if a target was
+given, and caveats about the predictions.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -52,10 +56,10 @@ class CapacityPlan:
 def make_plan(
     settings: Settings, model: Model, hardware: Hardware, traffic: Traffic, target: Target | None = None
 ) -> CapacityPlan:
-    """Return the plan for serving `traffic` with the model on `hardware`.
+    """Predict the model's memory use and latency for `traffic` on `hardware`, and optionally size a cluster.
 
-    A cluster is proposed only if `target` is given, even one with no limits. If no cluster meets the target,
-    the reason is in the plan's `problems`.
+    A cluster is proposed whenever `target` is not None, even if the target sets no limits. If no cluster
+    meets the target, the result's `problems` say why.
     """
     planner = CapacityPlanner(settings, model, hardware)
     footprint = footprint_of(planner.unsharded)
@@ -92,7 +96,11 @@ def make_plan(
 
 
 def _pool_notes(plan: CapacityPlan, hardware: Hardware) -> Iterator[str]:
-    """Yield notes if a KV cache limits the context length, or if KV transfer sets a role's node count."""
+    """Yield a remark for the user about each of two bottlenecks, if the prediction has it.
+
+    One is a KV cache too small for the model's full context length. The other is a node count that is
+    determined by the KV transfer rate.
+    """
     roles = plan.cluster.roles if plan.cluster else {}
     memories = [pool.memory for pool in roles.values()] or [plan.alone.memory]
     max_model_len = plan.footprint.max_model_len
@@ -113,7 +121,10 @@ def _pool_notes(plan: CapacityPlan, hardware: Hardware) -> Iterator[str]:
 
 
 def _slow_operators(planner: CapacityPlanner) -> list[str]:
-    """Return the model's operators that fall back to slower reference code, with any known cause."""
+    """List the model's operators for which the planned backend falls back to slower, plain torch code.
+
+    Each entry is an operator's name, followed by the cause in parentheses if that is known.
+    """
     traits, numerics = planner.packing.traits, planner.packing.numerics
     found = {
         name: coverage(traits, numerics, name, calls)

@@ -32,10 +32,11 @@ class Phase:
 class PlannedRequest:
     """Computes the token counts, KV transfer sizes and phase times of the traffic's average request.
 
-    `transfer_bytes` go from prefill to decode, and prefill reads `fetched_bytes` from store nodes.
-    `stored_prompt_bytes` and `stored_reply_bytes` are what prefill and decode write to store nodes, counting
-    every replica. All four include state checkpoints. `image` is the time to encode one image, or None if
-    that is unknown or the model has no vision encoder.
+    `transfer_bytes` is what the prefill worker sends to the decode worker. `fetched_bytes` is the cached
+    prefix that the prefill worker reads from the shared KV store. `stored_prompt_bytes` and
+    `stored_reply_bytes` are what prefill and decode write to that store, counting every replica. All four
+    include checkpoints of any recurrent state. `image` is the time to encode one image, or None if that is
+    unknown or the model has no vision encoder.
     """
 
     def __init__(self, planner: CapacityPlanner, footprint: Footprint, traffic: Traffic) -> None:
@@ -79,9 +80,10 @@ class PlannedRequest:
         self.stored_reply_bytes = copies * self._bytes(traffic.output_len, self._num_reply_saves())
 
     def _num_reply_saves(self) -> int:
-        """Return how many times decode saves the reply to store nodes, including once at its end.
+        """Return how many times a decode worker writes one reply's KV to the shared KV store.
 
-        Each save includes the latest state checkpoint.
+        The count includes the final write when the reply ends. Each write includes the latest checkpoint of
+        the recurrent state.
         """
         blocks, saves = self.num_prompt_tokens // BLOCK_TOKENS, 1
         while (blocks := next_save(blocks)) < self.num_tokens // BLOCK_TOKENS:
@@ -102,9 +104,11 @@ class PlannedRequest:
         return size / self._transfer_rate
 
     def transfer_delay(self, prefill_seconds: float, rows: int) -> float:
-        """Return how long the KV transfer to decode lasts after a prefill in chunks of `rows` tokens ends.
+        """Return the seconds from the end of prefill until the decode worker has received all the prompt's
+        KV.
 
-        Blocks stream while later chunks are computed, so usually only the last chunk's blocks remain.
+        Prefill takes `prefill_seconds`, in chunks of `rows` tokens. KV is sent while later chunks are
+        computed, so usually only the last chunk's KV is left to send.
         """
         last = self._bytes((self.num_new_tokens - 1) % rows + 1)
         return max(
@@ -112,17 +116,24 @@ class PlannedRequest:
         )
 
     def prefill(self, worker: PlannedWorker, rows: int, prompts: int = 1) -> tuple[TimeBreakdown, float]:
-        """Return `PlannedWorker.prefill` for `prompts` such requests, in chunks of `rows` tokens."""
+        """Predict the prefill of `prompts` copies of this request on `worker`, in chunks of `rows` tokens.
+
+        Return the batch's latency, and the seconds for which the batch occupies the worker.
+        """
         return worker.prefill(self.traffic.prefix_len, self.num_new_tokens, rows, prompts)
 
     def decode(self, worker: PlannedWorker, sequences: int) -> TimeBreakdown:
-        """Return the time per token for a batch of such requests, each halfway through its reply."""
+        """Predict the time per output token when `worker` decodes `sequences` copies of this request at once.
+
+        Each copy is assumed to be halfway through its reply.
+        """
         return worker.decode(sequences, self.num_prompt_tokens + self.traffic.output_len / 2)
 
     def alone(self, worker: PlannedWorker) -> dict[str, Phase]:
-        """Return this request's phases by name, on a worker that serves nothing else.
+        """Predict how long each phase of this request takes if `worker` serves no other request.
 
-        The vision phase is for one image, and the decode phase for one token.
+        The keys are "vision" (one image, if the model takes images), "prefill", "hand_over" (the KV transfer
+        from prefill to decode) and "decode" (one token).
         """
         rows = Settings.max_num_batched_tokens
         prefill, _ = self.prefill(worker, rows)

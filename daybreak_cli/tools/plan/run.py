@@ -26,11 +26,13 @@ def run_plan(
     remeasure: bool,
     helm_values: Path | None,
 ) -> "CapacityPlan":
-    """Return the plan for the model on `hardware`, which is a profile's name or path, or "local".
+    """Run `daybreak plan`, and return its predictions of the model's memory use and speed on `hardware`.
 
-    `traffic_fields` are the fields of `Traffic` that the user gave. `default_lengths` are the input and
-    output lengths to use otherwise, as far as they fit in the model's context. A cluster is proposed only for
-    a `target`, and is then written to `helm_values` if that is given.
+    `hardware` is a built-in hardware profile's name, a file's path, or "local" for this machine, whose cached
+    measurement `remeasure` replaces. `traffic_fields` are the fields of `Traffic` that the user gave.
+    `default_lengths` are the input and output lengths to use if the user gave none, shortened to fit the
+    model's context. If `target` is given, a cluster is proposed too. That cluster is written to the file
+    `helm_values`, if one is named.
     """
     model = open_model(settings)
     if not has_no_weights(settings.model):

@@ -1,8 +1,9 @@
 """Predicts the time of a step from its traced operator calls, with a roofline model.
 
-Each call takes the longer of its arithmetic and its reads of weights and cached state, plus the time for its
-activations and a fixed cost. Calls, collectives and pipeline messages add up, with no overlap. Tokens are
-assumed to choose experts uniformly, so a step reads the expected number of distinct experts.
+An operator call takes the longer of two times: that of its arithmetic, and that of reading its weights and
+cached state. The time to read and write its activations and a fixed overhead are added. Calls, collectives
+and pipeline messages add up, with no overlap. Tokens are assumed to choose experts uniformly, so a step reads
+the expected number of distinct experts.
 """
 
 from collections.abc import Mapping
@@ -33,13 +34,13 @@ class TimeBreakdown(NamedTuple):
 
     @property
     def limit(self) -> Limit:
-        """Return the resource that takes the most time. Overhead does not count as one."""
+        """Return the bottleneck: whichever of "compute", "memory" and "link" takes the most time."""
         parts: dict[Limit, float] = {"compute": self.compute, "memory": self.memory, "link": self.link}
         return max(parts, key=parts.__getitem__)
 
     @property
     def largest_part(self) -> str:
-        """Return a phrase for messages, such as "60% of the time is memory"."""
+        """Describe the largest component of the duration, as in "60% of the time is memory"."""
         name, part = max(self._asdict().items(), key=lambda pair: pair[1])
         return f"{part / self.seconds:.0%} of the time is {name}"
 
@@ -60,7 +61,10 @@ class StepShape:
 
 @dataclass(frozen=True)
 class RankPeers:
-    """Describes the groups that a rank communicates with. The default is a single rank."""
+    """Holds the tensor, data and expert parallel sizes that determine a rank's communication costs.
+
+    The defaults describe a single rank that communicates with no other.
+    """
 
     tensor: int = 1  # The tensor parallel size.
     replicas: int = 1  # The data-parallel replicas that exchange tokens for their experts.
@@ -68,7 +72,7 @@ class RankPeers:
     crosses_hosts: bool = False
 
     def num_local_experts(self, experts: int) -> int:
-        """Return the most experts that one rank holds, of a layer with `experts` experts."""
+        """Return how many of an MoE layer's `experts` experts the rank with the most of them holds."""
         return -(-experts // self.expert_ranks)
 
 
@@ -90,16 +94,20 @@ class CostModel:
         self._link = bandwidth(hardware.link_gb_per_second, hardware.network_gb_per_second)
 
     def host(self, tokens: float) -> TimeBreakdown:
-        """Return the host's time to schedule one step, and to sample and stream `tokens` tokens."""
+        """Return the CPU time that is spent outside the model to schedule a step and emit `tokens` tokens.
+
+        Emitting a token covers sampling it and streaming it.
+        """
         hardware = self._hardware
         return TimeBreakdown(
             overhead=(hardware.step_microseconds + tokens * hardware.token_microseconds) / 1e6
         )
 
     def message(self, size: float, peers: int, crosses_hosts: bool) -> float:
-        """Return the seconds that one rank takes to send `size` bytes in all to `peers` other ranks.
+        """Return the seconds that one rank takes to send a total of `size` bytes to `peers` other ranks.
 
-        With `pairwise_links`, a device can use only its direct links to those peers.
+        If the hardware has a separate link between each pair of a host's devices (`pairwise_links`), only the
+        links to those peers contribute bandwidth.
         """
         hardware, rate = self._hardware, self._network if crosses_hosts else self._link
         if hardware.pairwise_links and not crosses_hosts:
@@ -107,7 +115,10 @@ class CostModel:
         return hardware.collective_microseconds / 1e6 + size / rate
 
     def time(self, calls: Mapping[Work, int], step: StepShape, ranks: RankPeers) -> TimeBreakdown:
-        """Return the time that one rank takes to run `calls`, which maps work to call counts, on `step`."""
+        """Predict the time that one rank takes to run the operator `calls` on a batch of the shape `step`.
+
+        `calls` maps the cost of an operator call to the number of such calls.
+        """
         compute = memory = link = 0.0
         for work, count in calls.items():
             rows, weight_bytes = step.rows, float(work.weight_bytes)
@@ -153,10 +164,10 @@ class CostModel:
 
 
 def _routed(work: Work, rows: float, num_local_experts: int) -> tuple[float, float]:
-    """Return the expected (token, expert) pairs that a rank computes, and the distinct experts that it reads.
+    """Return one rank's expected load in an MoE layer: (token-expert pairs computed, distinct experts read).
 
-    The rank holds `num_local_experts` experts, and routing is uniform. Both results are at least 1, because
-    all ranks wait for the busiest one.
+    `rows` tokens are routed uniformly at random, and the rank holds `num_local_experts` of the experts. Both
+    results are at least 1, because all ranks wait for the busiest one.
     """
     chance = work.top_k / work.experts
     return max(1.0, rows * num_local_experts * chance), max(

@@ -1,4 +1,4 @@
-"""Defines the inputs of a plan: the traffic to serve and the target to meet."""
+"""Defines the inputs of `daybreak plan`: the traffic to serve, and the latency and device limits to meet."""
 
 from dataclasses import dataclass
 

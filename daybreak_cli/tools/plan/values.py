@@ -48,7 +48,10 @@ def write_values(path: Path, cluster: Cluster, settings: Settings, hardware: Har
 
 
 def _role_values(role: str, pool: NodePool, settings: Settings, hardware: Hardware) -> dict[str, Any]:
-    """Return the chart's values for one role. Resources are set only for store nodes and CPU workers."""
+    """Return the Helm values for one role, such as decode: its replica count, options and pod resources.
+
+    Pod resources are set only for KV store nodes and for workers that run on CPUs.
+    """
     if not pool.count:
         return {"replicas": 0}
     if role == "kvstore":
@@ -62,7 +65,8 @@ def _role_values(role: str, pool: NodePool, settings: Settings, hardware: Hardwa
         options |= vars(pool.widths)
         options |= {"max_num_seqs": pool.max_num_seqs, "max_num_batched_tokens": pool.max_num_batched_tokens}
         if hardware.device == "cpu":
-            # Set the KV cache's size. By default it depends on the pod's memory, which here depends on it.
+            # Set the KV cache's size explicitly. The default is derived from the pod's memory limit, and
+            # that limit is derived from the cache's size below.
             options["kv_cache_memory_bytes"] = f"{-(-pool.memory.pool // MIB)}M"
             ranks = pool.devices // pool.count // pool.widths.nnodes
             resources = {"resources": _resources(pool.memory.total * ranks, (hardware.threads or 0) * ranks)}
@@ -70,13 +74,16 @@ def _role_values(role: str, pool: NodePool, settings: Settings, hardware: Hardwa
 
 
 def _forwarded_settings(settings: Settings, role: str) -> dict[str, Any]:
-    """Return the `FORWARDED_SETTINGS` that `role` uses and that differ from their defaults."""
+    """Return the user's model settings, such as --quantization, to copy into the Helm values of `role`.
+
+    These are the `FORWARDED_SETTINGS` that the role uses and that differ from their defaults.
+    """
     values = {name: getattr(settings, name) for name in FORWARDED_SETTINGS if role in FLAGS[name].used_by}
     return {name: value for name, value in values.items() if value != getattr(Settings(), name)}
 
 
 def _as_flags(options: dict[str, Any]) -> dict[str, Any]:
-    """Return the options under their flag names, with dicts as JSON and without those that are None."""
+    """Convert settings to Helm options: hyphenate the names, encode dicts as JSON, and drop None values."""
     return {
         name.replace("_", "-"): json.dumps(value) if isinstance(value, dict) else value
         for name, value in options.items()

@@ -69,7 +69,7 @@ class MemoryEstimate:
 
 @dataclass(frozen=True)
 class PlannedStage:
-    """Holds the work, weights and state of one rank in a pipeline stage."""
+    """Describes one rank of a pipeline stage: its operator calls, weight sizes and KV cache layout."""
 
     work: Counter[Work]
     transfer_bytes: int  # Sent to the next stage, per token.
@@ -80,10 +80,10 @@ class PlannedStage:
 
 
 class CapacityPlanner:
-    """Generates the candidate workers for one model on one kind of hardware.
+    """Lists the worker configurations (parallel sizes) that could run one model on one kind of hardware.
 
-    It caches shape traces and pipeline stages, because many candidates share them. `unsharded` is the trace
-    of the whole model on one rank.
+    Many configurations shard the model in the same way, so the traced forward passes and the pipeline stage
+    splits are cached. `unsharded` is the trace of the whole model on one rank.
     """
 
     def __init__(self, settings: Settings, model: Model, hardware: Hardware) -> None:
@@ -95,10 +95,11 @@ class CapacityPlanner:
         self.unsharded = self.rank_trace(1, 1, False)
 
     def workers(self, max_ranks: int, context_parallel: bool = False) -> Iterator["PlannedWorker"]:
-        """Yield each valid worker of at most `max_ranks` ranks, those with the fewest ranks first.
+        """Yield each valid worker configuration of at most `max_ranks` ranks, those with the fewest ranks
+        first.
 
         Tensor-parallel ranks stay within a host, and a worker takes either whole hosts or an even fraction of
-        one. `context_parallel` selects the workers with decode context parallelism instead of those without.
+        one. If `context_parallel` is true, every result uses decode context parallelism. Otherwise none does.
         """
         per_host = self.hardware.devices_per_host
         tensors = [n for n in range(1, per_host + 1) if per_host % n == 0]
@@ -207,7 +208,11 @@ class PlannedWorker:
     def _rank_memory(
         self, settings: Settings, sizes: tuple[int, int, int | None], weights: int
     ) -> MemoryEstimate:
-        """Return one rank's memory use, given its stage's entry of `_sizes` and the bytes of its weights."""
+        """Predict the memory use of one rank that holds `weights` bytes of weights.
+
+        `sizes` has the bytes of one KV cache page, the bytes of one sequence's recurrent state, and the most
+        pages that the backend can address (None for no limit).
+        """
         planner, (page, slot, addressable) = self._planner, sizes
         total, runtime = (
             int(gib * 2**30) for gib in (planner.hardware.memory_gib, planner.hardware.runtime_gib)
@@ -236,7 +241,7 @@ class PlannedWorker:
         )
 
     def stage_times(self, step: StepShape, sampled: float) -> list[TimeBreakdown]:
-        """Return each pipeline stage's time for `step`, in which `sampled` rows produce a token."""
+        """Predict each pipeline stage's time for the batch `step`, which samples `sampled` tokens."""
         cost_model, config = self._planner.cost_model, self.parallel_config
         step = replace(step, is_captured=step.is_captured and not config.exchanges_tokens)
         times = [cost_model.time(stage.work, step, self._peers) for stage in self._stages]
@@ -260,11 +265,11 @@ class PlannedWorker:
         return max(_total(times), TimeBreakdown().plus(_slowest(times), in_flight), key=sum)
 
     def prefill(self, cached: int, new: int, rows: int, prompts: int = 1) -> tuple[TimeBreakdown, float]:
-        """Return the latency of a batch of prompts, and the seconds for which it occupies the worker.
+        """Predict the prefill of `prompts` prompts that start together, in chunks of `rows` tokens.
 
-        The `prompts` prompts start together, each with `cached` cached and `new` new tokens. They are
-        computed in chunks of `rows` tokens. With pipeline parallelism, the worker is occupied only for its
-        slowest stage's time.
+        Each prompt has `cached` tokens in the KV cache already, and `new` tokens to compute. Return the
+        batch's latency, and the seconds for which the batch occupies the worker. The two differ with pipeline
+        parallelism, where a chunk occupies the worker only for the slowest stage's time.
         """
         chunks, rest = divmod(new * prompts, rows)
         if not rest:
