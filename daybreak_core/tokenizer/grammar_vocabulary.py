@@ -78,7 +78,8 @@ class GrammarVocabulary:
     def __call__(self, data: bytes) -> list[int]:
         """Tokenize literal text that a grammar forces the model to output. llguidance calls this method.
 
-        Only the first MAX_FORCED_BYTES bytes are tokenized. The tokens decode to exactly those bytes.
+        Only the first MAX_FORCED_BYTES bytes are tokenized, less any that are not valid UTF-8, such as a
+        character split by that cut. No space or special token is added, and the text is not normalized.
         """
         text = data[:MAX_FORCED_BYTES].decode(errors="ignore")  # The cut may fall inside a character.
         data = text.encode()

@@ -45,11 +45,15 @@ class SizeBudget:
         max_size: int | None,
         copied_bytes: int,
     ) -> None:
-        """Give each matrix the format that `scheme` prescribes, or raise SetupError if that exceeds
-        `max_size`.
+        """Choose each weight matrix's initial format under `scheme`, and set the output's size limit.
 
-        `rotates` allows Hadamard rotations. `copied_bytes` is the size of the files that are copied to the
-        output unchanged, such as the tokenizer's.
+        `max_size` limits the whole output folder, in bytes. None means the size under `scheme`, plus some
+        room to promote 4-bit matrices to 8 bits. A limit below that default also puts the embeddings and the
+        output head in 8 bits. Raises SetupError if the output is still too large. If there is room for every
+        possible promotion, all are made at once.
+
+        `layerwise` is the model to quantize. `rotates` allows Hadamard rotations. `copied_bytes` is the size
+        of the files that are copied to the output unchanged, such as the tokenizer's.
         """
         self._layerwise, self._fixed_bytes = layerwise, copied_bytes + CONFIG_BYTES
         self.formats: dict[str, WeightFormat] = {}  # By tensor name. Tensors that stay in float are absent.

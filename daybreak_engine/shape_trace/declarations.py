@@ -1,4 +1,8 @@
-"""Collects the weights that a model declares. For speed, each MoE layer declares only its first expert."""
+"""Records which weights a model's layers ask for while it is built, with their shapes and layer numbers.
+
+To save time, this module builds only the first expert of each MoE layer. It records the layer's real number
+of experts with that expert's weights, so that totals cover all experts.
+"""
 
 import math
 from collections.abc import Iterable, Sequence

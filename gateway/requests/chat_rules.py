@@ -22,8 +22,9 @@ _FUNCTION_FIELDS = {
 def validate_chat(chat: Chat) -> Chat:
     """Validate a chat's messages, tools and template options, and return a normalized copy.
 
-    The copy has no nulls in its tools, and the several switches for reasoning are merged into one field.
-    Raises RequestError for an invalid chat.
+    The copy drops the null fields of each tool's `function`, but keeps nulls inside its parameter schema. Its
+    `enable_reasoning` comes from the first of these that is set: the template options `enable_thinking` and
+    `thinking`, `enable_reasoning`, and `reasoning_effort`. Raises RequestError for an invalid chat.
     """
     _check_messages(chat)
     tools = [_checked_tool(tool, f"tools[{index}]") for index, tool in enumerate(chat.tools)]

@@ -38,7 +38,12 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class LengthLimits:
-    """Holds the model's context length, and the callbacks that reject a request's overlong prompts."""
+    """Holds the model's context length, and two length checks for the prompts of one request.
+
+    `reply_tokens` returns how many tokens may be generated after a prompt, and rejects a prompt that leaves
+    too little room. `check_total` rejects a request whose echoed prompts or prompt logprobs would make the
+    response too large.
+    """
 
     max_model_len: int
     # Takes a prompt's length, and returns how many tokens its reply may have. Raises RequestError if too few.

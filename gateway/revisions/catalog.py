@@ -150,7 +150,11 @@ class Catalog:
         return await self.open(model, self.traffic_split(model).stable)
 
     async def resolve(self, model: str | None, name: str) -> Revision:
-        """Return the model's revision of this name, or its stable revision if `name` is empty."""
+        """Return the revision (a deployed version of `model`) called `name`, waiting until it is loaded.
+
+        An empty `name` selects the stable revision, which gets the model's traffic by default. If `model` is
+        None, the gateway's default model is used. Raises NotFoundError for an unknown model or revision.
+        """
         if not name:
             return await self.stable(model)
         model = self.model_named(model)

@@ -109,11 +109,15 @@ class CostModel:
         self._far = {member.zone: member for member in members}
 
     def plan(self, prefills: Sequence[Member], decodes: Sequence[Member], *, may_be_local: bool) -> RoutePlan:
-        """Pick the prefill worker, decode worker or pair with the lowest estimated time to first token.
+        """Route this sequence to a prefill worker alone, a decode worker alone, or one of each.
 
-        `decodes` may be empty only if at most one token is wanted and there is a prefill worker.
-        `may_be_local` lets a decode worker compute the prompt itself when that is faster. If it is False, a
-        decode worker does so only when no prefill worker can.
+        The main cost is the estimated time to first token. Busy decode workers cost extra, full workers are
+        avoided, and `_choose` settles near-ties. `prefills` and `decodes` are the candidate workers.
+        `decodes` may be empty only if the sequence needs at most one more token and a prefill worker is
+        usable.
+
+        With `may_be_local`, a decode worker computes the prompt itself when that is faster. Without it, a
+        decode worker computes the prompt only as a fallback, such as when `prefills` is empty.
         """
         query = self._query
         prefills = [member for member in prefills if self._reaches_images(member)]

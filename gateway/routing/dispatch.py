@@ -142,11 +142,15 @@ class Dispatcher:
         return state
 
     async def _plan(self, choice: Choice, state: RetryState, migration: Migration | None) -> RoutePlan:
-        """Pick the workers for the choice's next attempt, waiting until suitable ones are available.
+        """Pick the workers for the next attempt to generate `choice`, one of a request's output sequences.
 
-        Before returning, this has the prompt's images encoded, and uploads to the workers any large prompt or
-        constraints that several choices share. Nothing is awaited after the final pick, because a burst of
-        requests would otherwise all pick the same workers.
+        Waits until suitable workers are available, and first sends any images through the vision encoder. A
+        large prompt or output constraint that several choices share is uploaded to the picked workers.
+        `migration` is set if the sequence is moving off a worker that is shutting down.
+
+        Loads change during a wait, so any wait or upload is followed by a new pick. Nothing is awaited after
+        the last pick, so that the caller adds this sequence to the workers' loads before another request
+        picks. Otherwise a burst of requests would all pick the same workers.
         """
         context, router, quarantine, prompt = self._context, self._router, self._quarantine, choice.prompt
         query = await self._query(choice)

@@ -107,10 +107,11 @@ class CheckpointListing:
             del self.entries[name]
 
     def claim_group_index(self, format: WeightFormat, name: str, inputs: int) -> WeightFormat:
-        """Validate the GPTQ `g_idx` tensor `name`, and remove the tensor from the list of weights.
+        """Validate the GPTQ `g_idx` tensor `name`, and remove it from `entries`, as it is not a weight.
 
-        Returns `format`, with `order` set to a hash of the tensor if it permutes the `inputs` columns
-        (act-order).
+        `g_idx` gives the quantization group of each column of a matrix, and `inputs` is the number of
+        columns. Returns `format` unchanged if the groups are in order. Otherwise (act-order), returns a copy
+        whose `order` is a hash of `g_idx`, so that formats with different column orders compare unequal.
         """
         self.claim(name, INTEGER_TYPES, (inputs,))
         groups, plain = self.checkpoint.read(name).long(), torch.arange(inputs) // format.group

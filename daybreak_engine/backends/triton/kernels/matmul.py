@@ -71,8 +71,9 @@ def choose_tile(rows: int, weight: Weight, inputs: int, gpu: GpuProperties) -> T
 def _as_float16(bits):
     """Reinterpret the low 16 bits of `bits` as a float16.
 
-    Dequantization uses this because an integer-to-float conversion would be slower than the memory loads.
-    Callers instead put the quantized integer in the mantissa of 1024.0, and subtract an offset afterwards.
+    This lets dequantization avoid integer-to-float conversions, which would take longer than loading the
+    weights. An integer weight q is put in the mantissa of 1024.0, which gives 1024 + q, and the caller
+    subtracts the offset. An FP4 weight's bits are shifted into place, and the caller rescales the result.
     """
     return bits.to(tl.int16).to(tl.float16, bitcast=True)
 
