@@ -40,7 +40,7 @@ def check_parallel_sizes(
     if sizes:
         runs_on = len(sizes) > 8 and sizes[-1] == str(len(sizes))
         remedy = f"The sizes that work are {f'1 to {sizes[-1]}' if runs_on else ', '.join(sizes)}."
-    raise SetupError(f"{flag} cannot share out the model's {unshardable.count} {unshardable.what}. {remedy}")
+    raise SetupError(f"{flag} cannot shard the model's {unshardable.count} {unshardable.what}. {remedy}")
 
 
 def _first_unshardable(

@@ -109,9 +109,9 @@ class MixtureOfExperts:
         )
         self.experts = Experts(scope, spec, experts or separate_experts(scope, hidden, spec))
         self.consumer_weight = self.experts.gate_up
-        self.choices = RouterOutput(scope.layer_index or 0, spec.experts, spec.routing.active)
+        self.router_output = RouterOutput(scope.layer_index or 0, spec.experts, spec.routing.active)
         if scope.is_on_this_stage:
-            scope.routers.append(self.choices)
+            scope.routers.append(self.router_output)
 
         if width := spec.latent_size:
             self.to_latent = Linear(scope / "routed_expert_down_proj", hidden, width)
@@ -129,7 +129,7 @@ class MixtureOfExperts:
         topk_weights, topk_ids = ops.select_experts(
             self.router(x), spec.routing, self.bias.value if self.bias else None
         )
-        self.choices.topk_ids = topk_ids
+        self.router_output.topk_ids = topk_ids
         # Across replicas, the shared expert is computed while the rows travel. One all-reduce covers both.
         routed = self.experts.start(self.to_latent(x) if spec.latent_size else x, topk_weights, topk_ids)
         shared = [self.shared.partial_output(x)] if spec.shared_size else []

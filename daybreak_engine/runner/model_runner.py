@@ -69,7 +69,7 @@ class ModelRunner:
         self._logits = torch.empty(
             max(sequences, LOGIT_ROWS), model.architecture.vocab_size, device=ops.device
         )
-        self._experts = ExpertLoad(ops, loaded.choices, len(self._logits))
+        self._experts = ExpertLoad(ops, loaded.routers, len(self._logits))
         self._decode_steps: dict[tuple[int, int], Callable[[], None]] = {}
 
         def allocate(pages: int, slots: int) -> None:

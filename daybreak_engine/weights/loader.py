@@ -50,7 +50,7 @@ class LoadedModel:
     placement: Placement
     state: StateShard
     weights: Sequence[tuple[Parameter, PackingPlan]]
-    choices: Sequence[RouterOutput]
+    routers: Sequence[RouterOutput]
     weight_bytes: int  # This rank's packed weights.
 
 

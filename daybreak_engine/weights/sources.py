@@ -221,10 +221,10 @@ def _fits(shape: tuple[int, ...], source: TensorSlice) -> bool:
     return math.prod(shape) >= source.shape[0] if source.padded else shape == source.shape
 
 
-def abbreviate_names(names: Collection[str], most: int = 4) -> str:
+def abbreviate_names(names: Collection[str], limit: int = 4) -> str:
     """Join the first few names with commas for a message, and say how many more there are."""
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(list(names)[:most]) + rest
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(list(names)[:limit]) + rest
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:
