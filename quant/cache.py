@@ -32,7 +32,8 @@ def restrict_to_owner(cache_dir: Path) -> None:
     """Remove group and other users' permissions from the cached weights and calibration files in `cache_dir`.
 
     An existing cache may have been created with looser permissions. `cache_dir` itself is changed only if it
-    is the default cache folder, because a folder that the user chose may hold other things.
+    is the default cache folder, because a folder that the user chose may hold other things. Paths that belong
+    to another user or cannot be changed are silently skipped.
     """
     paths = []
     with suppress(RuntimeError):  # A user with no home folder has no default.
@@ -75,7 +76,8 @@ class WeightCache:
         """Return a set of cached tensors by name, memory-mapped from disk. `recipe` is the cache key.
 
         If the entry is missing or damaged, `make` is called first and its tensors are stored. A file lock
-        ensures that only one process builds an entry.
+        ensures that only one process builds an entry. If the cache folder is read-only, a missing or damaged
+        entry raises a SetupError instead.
         """
         path = self._path(recipe)
         _check_readable(path)

@@ -79,7 +79,10 @@ class Checkpoint:
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
     def content_digest(self) -> str:
-        """Return the SHA-256 of all tensors in name order. It does not depend on file paths or sharding."""
+        """Return the SHA-256 of all tensors in name order. It does not depend on file paths or sharding.
+
+        Every tensor is read, and its name, dtype and shape are hashed along with its data.
+        """
         digest = hashlib.sha256()
         for name, stored in sorted(self.tensors.items()):
             digest.update(json.dumps([name, stored.dtype, stored.shape]).encode())

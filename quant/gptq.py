@@ -44,8 +44,9 @@ def damp_hessian(hessian: Tensor, rows: float) -> Tensor:
 def scales_for(weight: Tensor, format: WeightFormat, importance: Tensor) -> Tensor:
     """Return a matrix's quantization scales as [outputs, groups], rounded to bfloat16 values.
 
-    A 4-bit scale may clip a group's largest weights if that lowers the group's squared error. `importance`
-    weights each input column's error.
+    A 4-bit scale may clip a group's largest weights if that lowers the group's squared error, in which
+    `importance` weights each input column. An 8-bit format gets one scale per row, from the row's largest
+    magnitude, and ignores `importance`.
     """
     if format.bits == 8:
         return (weight.abs().amax(1, keepdim=True) * (1.004 / 127)).bfloat16().float()
@@ -57,7 +58,8 @@ def scales_for(weight: Tensor, format: WeightFormat, importance: Tensor) -> Tens
 def quantize_weighted_rtn(weight: Tensor, format: WeightFormat, importance: Tensor) -> QuantizedMatrix:
     """Quantize a matrix by round-to-nearest, without GPTQ's error compensation.
 
-    4-bit scales are chosen to minimize the squared error, with each input column weighted by `importance`.
+    Each 4-bit scale is the candidate with the least squared error, with each input column weighted by
+    `importance`. Unlike `rtn.quantize`, this does not apply the Hadamard rotation of `format`.
     """
     scales = scales_for(weight, format, importance)
     codes = (weight.unflatten(1, (-1, format.group)) / nonzero(scales)[..., None]).round_()
@@ -68,7 +70,8 @@ def quantize_gptq(weights: Tensor, hessians: Tensor, format: WeightFormat) -> li
     """Quantize a batch of matrices with GPTQ, starting with the columns that have the largest activations.
 
     `weights` is [matrices, outputs, inputs] and `hessians` [matrices, inputs, inputs]. The scales are fixed
-    beforehand, so the result needs no `g_idx`.
+    beforehand, so the result needs no `g_idx`. The caller must already have damped the Hessians and applied
+    any Hadamard rotation of `format`.
     """
     count, outputs, inputs = weights.shape
     order = hessians.diagonal(dim1=1, dim2=2).argsort(stable=True)

@@ -80,7 +80,10 @@ def _row_slices(outputs: int, inputs: int) -> Iterator[slice]:
 
 
 def fake_quantize_activations(x: Tensor, format: WeightFormat) -> Tensor:
-    """Simulate the activation quantization of `format`: Hadamard-rotate, quantize and dequantize `x`."""
+    """Simulate the activation quantization of `format`: Hadamard-rotate, quantize and dequantize `x`.
+
+    The result stays rotated, to match rotated weights. The scale is per token, unless `format.static` is set.
+    """
     x = rotate(x, format.rotation)
     if static := format.static:
         return (x / static.step).round().clamp(-128 - static.zero, 127 - static.zero) * static.step
@@ -108,8 +111,9 @@ def int4_scales(groups: Tensor, importance: Tensor | None = None) -> Tensor:
     """Return an int4 scale for each group of weights, which lie along the last dimension of `groups`.
 
     A few candidate scales are each refined by least squares, and the candidate with the least squared error
-    wins. `importance` weights each column's error. A scale may be negative: int4 runs from -8 to 7, so the
-    sign is chosen to map the group's largest magnitude to the negative side.
+    wins. `importance` weights each column's error, and None weights all alike. The scales are rounded to
+    bfloat16 values. A scale may be negative: int4 runs from -8 to 7, so the sign is chosen to map the group's
+    largest magnitude to the negative side.
     """
     low, high = groups.amin(-1), groups.amax(-1)
     peak = torch.where(high > -low, high, low)

@@ -110,8 +110,9 @@ def concat_rows(parts: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
 def format_for(scheme: Quantization, precision: Precision, inputs: int) -> WeightFormat | None:
     """Return the weight format for one matrix under a --quantization `scheme`, or None to keep it in float.
 
-    `precision` limits how far the matrix may be quantized. `inputs` is its number of input channels, and the
-    matrix stays in float if that is not a multiple of the group size.
+    `precision` limits how far the matrix may be quantized: HIGH gives 8 bits even under a 4-bit scheme.
+    `inputs` is its number of input channels. The matrix stays in float if that is not a multiple of
+    GROUP_SIZE or, for 8 bits, is above MAX_INT8_INPUTS.
     """
     if scheme == "none" or precision is Precision.FLOAT or inputs % GROUP_SIZE:
         return None

@@ -26,9 +26,9 @@ def smoothing_factors(
 ) -> Tensor:
     """Return a SmoothQuant factor per input channel, to divide activations `x` by and multiply `weight` by.
 
-    A few migration strengths (SmoothQuant's alpha) are tried on a sample, and the strength with the least
-    output error after quantization wins. `owners` assigns each channel an index, and channels with the same
-    index get the same factor.
+    The factors are powers of two. A few migration strengths (SmoothQuant's alpha) are tried on a sample, and
+    the strength with the least output error after quantization wins. `owners` assigns each channel an index,
+    and channels with the same index get the same factor. With None, each channel gets its own.
     """
     energies = [torch.linalg.vector_norm(each, dim=0).square() for each in (x, weight)]
     if owners is not None:

@@ -135,9 +135,9 @@ def write_folder(
     """Write a checkpoint to the folder `out` atomically: tensors, config.json, other files and a manifest.
 
     `companions` maps paths within `out` to files to copy, such as the tokenizer's. `facts` is extra metadata
-    for the manifest, which lists each file's SHA-256. An existing `out` keeps its permissions. A new one is
-    accessible only to its owner if `is_private`, and otherwise follows the umask. A partial folder that a
-    killed writer left is removed.
+    for the manifest, which lists each file's SHA-256. An existing `out` must be empty, and keeps its
+    permissions. A new one is accessible only to its owner if `is_private`, and otherwise follows the umask. A
+    partial folder that a killed writer left is removed.
     """
     partial, lock = (out.with_name(f".{out.name}.{suffix}") for suffix in ("partial", "lock"))
     with FileLock(lock, mode=FILE_MODE):
@@ -208,7 +208,7 @@ def _write_json(path: Path, value: Mapping[str, Any]) -> None:
 
 
 def _sync_and_hash(path: Path, folder: Path) -> str:
-    """Give a file its folder's permissions, flush it to disk, and return its SHA-256."""
+    """Give a file the read and write permissions of `folder`, flush it to disk, and return its SHA-256."""
     path.chmod(folder.stat().st_mode & 0o666)
     with path.open("rb") as file:
         os.fsync(file.fileno())

@@ -63,7 +63,10 @@ def _check_causal(config: Config, key: str) -> None:
 
 
 def _check_window(max_model_len: int, config: Config, key: str) -> None:
-    """Reject an attention window that is shorter than `max_model_len`. A longer one has no effect."""
+    """Raise a SetupError if the attention window that `key` sets is shorter than `max_model_len`.
+
+    A window of at least that length has no effect, so it is accepted.
+    """
     if key in config and (window := config.size(key)) < max_model_len:
         raise config.refuse(
             key,

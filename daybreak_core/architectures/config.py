@@ -68,7 +68,11 @@ class Config:
         self.asked.update(self._prefix + key for key in keys)
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
-        """Return the key's value, which must be of type `kind`. Without a default, the key is required."""
+        """Return the key's value, or `default` if the key is absent. A `default` of None makes it required.
+
+        Raises a SetupError if a required key is absent, or if the value is not of type `kind`. An integer is
+        accepted as a float. A null counts as absent, but is rejected if `default` is True.
+        """
         if default is True:
             self.refuse_null(key)
         value = self.values[key] if key in self else default
@@ -105,7 +109,11 @@ class Config:
         return first
 
     def size(self, key: str, default: int | None = None, *, minimum: int = 1, multiple_of: int = 1) -> int:
-        """Return an integer value, which must be at least `minimum` and a multiple of `multiple_of`."""
+        """Return an integer value, which must be at least `minimum` and a multiple of `multiple_of`.
+
+        A `default` of None makes the key required. A key whose name ends in "layers" may be at most
+        MAX_LAYERS. Raises a SetupError if the value breaks one of these rules.
+        """
         value = self.get(key, int, default)
         if value < minimum:
             raise self.refuse(key, f"it must be at least {minimum}")
@@ -116,7 +124,7 @@ class Config:
         return value
 
     def positive(self, key: str, default: float | None = None) -> float:
-        """Return a float value, which must be above zero."""
+        """Return a float value, which must be above zero. A `default` of None makes the key required."""
         value = self.get(key, float, default)
         if not value > 0:
             raise self.refuse(key, "it must be above 0")
@@ -155,7 +163,8 @@ class Config:
     def expect(self, key: str, *implemented: object) -> None:
         """Raise a SetupError if the key is set to anything but one of the supported values, `implemented`.
 
-        With no values given, the key must be absent or null.
+        An absent or null key passes, except that null is rejected if True is the only supported value. With
+        no values given, the key must be absent or null.
         """
         if len(implemented) == 1 and implemented[0] is True:
             self.refuse_null(key)

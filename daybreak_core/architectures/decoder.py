@@ -62,7 +62,10 @@ def describe_decoder(
 ) -> DecoderSpec:
     """Build a decoder's spec and cache layout from one attention spec and one MLP spec per layer.
 
-    The vocabulary size, the hidden size and, unless it is given, `max_positions` are read from `config`.
+    The vocabulary size, the hidden size, embedding tying and, unless it is given, `max_positions` are read
+    from `config`. RoPE scaling may raise `max_positions`. `has_mtp_layer` lets the checkpoint hold an extra
+    multi-token prediction layer, which is not loaded. Raises a SetupError if all the layers have linear
+    attention.
     """
     states = [state for layer, attention in enumerate(attentions) for state in attention.states(layer)]
     paged = tuple(state for state in states if isinstance(state, PagedState))

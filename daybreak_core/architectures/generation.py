@@ -29,7 +29,11 @@ def read_optional(model: Model, name: str) -> dict[str, Any]:
 
 
 def read_generation_defaults(model: Model, tokenizer: Tokenizer) -> GenerationDefaults:
-    """Read and validate the model's sampling defaults and end-of-sequence token ids."""
+    """Read and validate the model's sampling defaults and end-of-sequence token ids.
+
+    `do_sample: false` gives a default temperature of 0. The end tokens are the config's `eos_token_id` and
+    the tokenizer's EOS token, less any id outside the model's vocabulary.
+    """
     values = read_generation_keys(model.folder, model.config)
     sampling = {key: values[key] for key in SAMPLING_KEYS if values.get(key) is not None}
     for key, value in sampling.items():

@@ -60,7 +60,9 @@ def with_generation_overrides(config: dict[str, Any], overrides: Mapping[str, An
 def read_generation_keys(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the model's generation settings, and raise for any that Daybreak does not implement.
 
-    They come from generation_config.json or, as in transformers, from `config` if that file is absent.
+    They come from generation_config.json or, as in transformers, from `config` if that file is absent. The
+    --hf-overrides that `with_generation_overrides` saved in `config` are applied on top. Settings that limit
+    a reply's length or time are not rejected, since the request sets those limits.
     """
     sections: list[object]
     if (folder / GENERATION_FILE).exists():

@@ -50,7 +50,8 @@ class Routing:
 def read_softmax_routing(config: Config, experts: int, active: int | None = None) -> Routing:
     """Return the settings of a softmax MoE router that picks `num_experts_per_tok` of `experts` experts.
 
-    `active` is the number of experts per token if the config lacks that key.
+    `active` is the number of experts per token if the config lacks that key. If `active` is None, the key is
+    required.
     """
     if (active := config.size("num_experts_per_tok", active)) > experts:
         raise config.refuse("num_experts_per_tok", f"there are only {experts} experts")

@@ -16,9 +16,9 @@ BYTES_PER_PARAMETER = {"w8a8": 1.0, "w4a16": 0.5, "w4a8": 0.5}
 def check_resources(settings: Settings, model: Model) -> None:
     """Raise a SetupError if this host has too little memory or disk space for the model.
 
-    The loaded weights must fit in RAM, which is checked only if --device is `auto` or `cpu` and the role is
-    not `vision`. If weights remain to be downloaded, the disks must have room for the download and the weight
-    cache.
+    This node's share of the loaded weights must fit in RAM, which is checked only if --device is `auto` or
+    `cpu` and the role is not `vision`. If weights remain to be downloaded, the disks must have room for the
+    download and the weight cache.
     """
     stored, to_download = weight_bytes(settings.model, model.commit)
     packed = _packed_bytes(settings, model, stored) // settings.nnodes
@@ -46,9 +46,10 @@ def check_resources(settings: Settings, model: Model) -> None:
 
 
 def _packed_bytes(settings: Settings, model: Model, stored: int) -> int:
-    """Return a lower bound on the bytes that the weights take once they are loaded and quantized.
+    """Return a low estimate of the bytes that the weights take once they are loaded and quantized.
 
-    `stored` is the checkpoint's size on disk, in bytes.
+    `stored` is the checkpoint's size on disk, in bytes. A checkpoint that is not `is_quantized` is assumed to
+    store 2 bytes per parameter, or 4 if its dtype is float32.
     """
     if model.is_quantized:
         return stored

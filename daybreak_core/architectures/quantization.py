@@ -28,7 +28,8 @@ LAYOUTS = (
 def read_quantization(folder: Path, config: Config) -> dict[str, Any]:
     """Return the checkpoint's validated quantization config, including its `quant_method`.
 
-    The result is empty for a float checkpoint.
+    The result is empty for a float checkpoint. Raises a SetupError for a method or a variant that Daybreak
+    cannot load.
     """
     owners = [part for part in (config, config.section("text_config")) if "quantization_config" in part]
     if (folder / MODELSLIM_FILE).exists():
@@ -60,8 +61,8 @@ def _unsupported_method(folder: Path, method: str) -> SetupError:
 def is_stored_quantized(quantization: Mapping[str, Any]) -> bool:
     """Return whether a quantization config describes quantized weights that the kernels run directly.
 
-    FP8 gives False, because FP8 weights are converted to float at load and then treated as a float
-    checkpoint.
+    A float checkpoint gives False. So does one whose quantized weights are all FP8, because FP8 weights are
+    converted to float at load and then treated as a float checkpoint.
     """
     if quantization.get("quant_method") != "compressed-tensors":
         return quantization.get("quant_method") not in (None, "fp8")
@@ -165,7 +166,10 @@ def _check_scheme(weights: Config, activations: Config) -> None:
 
 
 def _check_targets(config: Config, key: str, default: list[Any] | None = None) -> None:
-    """Raise unless the key lists only module names and valid regular expressions prefixed with "re:"."""
+    """Raise unless the key lists only module names and valid regular expressions prefixed with "re:".
+
+    `default` is used if the key is absent, and None makes the key required.
+    """
     for target in config.get(key, list, default):
         try:
             re.compile(target[3:] if target.startswith("re:") else "")

@@ -73,7 +73,11 @@ READ_ELSEWHERE = {"dtype", "torch_dtype", "eos_token_id", "text_config.eos_token
 
 
 def open_model(settings: Settings) -> Model:
-    """Read and validate the model's config, and return its description. No weights are downloaded."""
+    """Read and validate the model's config, and return its description. No weights are downloaded.
+
+    The config and tokenizer files of a remote model are fetched if necessary, and --hf-overrides is applied.
+    Raises a SetupError if Daybreak cannot serve the model with these settings.
+    """
     folder = locate(settings.model, settings.revision)
     values = apply_overrides(read_json(folder / "config.json"), settings.hf_overrides)
     values = with_generation_overrides(values, settings.hf_overrides)
@@ -114,7 +118,10 @@ def load_image_processor(model: Model) -> ImageProcessor | None:
 
 
 def _check_overrides(settings: Settings, config: Config) -> None:
-    """Raise if --hf-overrides sets a key that nothing reads for this model, and suggest a similar key."""
+    """Raise if --hf-overrides sets a key that nothing reads for this model, and suggest a similar key.
+
+    Keys inside `quantization_config` are not checked.
+    """
     known = config.asked | READ_ELSEWHERE | REFUSED_KEYS
     for key in dotted_keys(settings.hf_overrides):
         if key not in known and "quantization_config." not in key:

@@ -53,7 +53,8 @@ def read_rope(config: Config, width: int) -> Rope:
 def read_grid_rope(config: Config, head_size: int) -> Rope:
     """Read the settings of Qwen's interleaved M-RoPE, which rotates only the first part of each head.
 
-    The rotated pairs cycle through the time, row and column axes.
+    `partial_rotary_factor` gives the size of that part. The rotated pairs cycle through the time, row and
+    column axes, until an axis has as many pairs as `mrope_section` gives it. The remaining pairs use time.
     """
     holder = _section_with(config, "partial_rotary_factor")
     width = int(head_size * holder.positive("partial_rotary_factor", 0.25))

@@ -179,7 +179,8 @@ class _Writer:
 def _begin_answer(out: _Writer, message: Message, with_reasoning: bool) -> None:
     """Append an assistant message's reasoning and text to the prompt, without the closing `response` tag.
 
-    The caller either closes the tag, or leaves it open so that the model continues the text.
+    The reasoning is left out unless `with_reasoning` is set. The caller either closes the tag, or leaves it
+    open so that the model continues the text.
     """
     if with_reasoning:
         with out.element("think"):
@@ -212,8 +213,9 @@ def _write_arguments(out: _Writer, call: ToolCall) -> None:
 def _turns(messages: Sequence[Message]) -> Iterator[tuple[Message, dict[str, str]]]:
     """Yield each message with the attributes for its opening tag in the prompt, such as `role` and `name`.
 
-    Tool results are put in call order and get `tool` and `index` attributes, because the model identifies a
-    result by the tool's name and the call's position, not by a call id.
+    Tool results get `tool` and `index` attributes, because the model identifies a result by the tool's name
+    and the call's position, not by a call id. Consecutive results are put in call order if they all have the
+    id of a call. Raises a RequestError for a result that has no name and no call left to answer.
     """
     calls: Sequence[ToolCall] = ()
     call_indexes: dict[str | None, int] = {}  # The first index in `calls` of each call id.

@@ -115,8 +115,9 @@ class ChatFormat(Protocol):
         """Render a chat into a prompt and tokenize the prompt.
 
         A special-token string inside a message is tokenized as plain text, so a client cannot inject special
-        tokens. `check_text` is called with each text before it is tokenized, and may raise to reject the
-        request.
+        tokens. The exception is that a chat template keeps reasoning tags, such as `<think>`, in an
+        assistant's text. `check_text` is called with each text before it is tokenized, and may raise to
+        reject the request.
         """
 
     def wrap_image_tokens(self, token_ids: list[int], size: tuple[int, int]) -> list[int]:

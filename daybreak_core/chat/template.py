@@ -33,8 +33,8 @@ def load_chat_format(
     """Return the object that renders the model's chats into prompts, or None if the model cannot chat.
 
     A Jinja chat template is used if there is one, and otherwise the built-in format of Kimi K3 if it applies.
-    `override` is the file given by --chat-template, and `call_format` is the format that --tool-call-parser
-    names.
+    `override` is the file given by --chat-template. `call_format` is the format that --tool-call-parser
+    names, and None means that it is detected.
     """
     default, tool_use = find_templates(model, override)
     variables = tokenizer.named_tokens
@@ -148,7 +148,9 @@ class TemplateFormat:
         """Rewrite the parts of a chat that the template does not support, so that they reach the prompt.
 
         For example, tool results become user messages. The reasoning of earlier turns is not rescued in this
-        way, so the template may drop it.
+        way, so the template may drop it. The tools are left out if `tool_choice` is "none". With
+        `continue_final_message`, the end of the last message is marked, so that `encode` can cut the prompt
+        there.
         """
         messages, tools = chat.messages, () if chat.tool_choice == "none" else chat.tools
         if tools and not self._support.renders_tools:

@@ -23,7 +23,8 @@ class Templates(NamedTuple):
 def find_templates(model: Model, override: Path | None = None) -> Templates:
     """Read the model's chat templates.
 
-    If `override`, the file of --chat-template, is given, only that file is read.
+    If `override`, the file of --chat-template, is given, only that file is read. A template that is not found
+    is None. Raises a SetupError if the model has templates, but none named `default` or `tool_use`.
     """
     if override:
         return Templates(read_text(override, "the chat template"))
@@ -45,7 +46,8 @@ def find_templates(model: Model, override: Path | None = None) -> Templates:
 def _template_sources(model: Model) -> Iterator[dict[str, str]]:
     """Yield a dict of template name to Jinja source for each place where a model can store chat templates.
 
-    The places come in transformers' order of precedence.
+    The places come in transformers' order of precedence. A text-only model's processor files, which
+    transformers does not read, come last.
     """
     processor_files = ("processor_config.json", "chat_template.json")
     # transformers renders a vision model's chats with its processor, and only that reads these two files.

@@ -60,7 +60,7 @@ def probe_template(
 
     Also sets the attributes of `renderer` that control how messages are passed to the template. If
     `call_format` is None, the tool-call format is detected. `is_for_tools` marks a `tool_use` template, which
-    may fail on a chat that has no tools.
+    may fail on a chat that has no tools. Raises a SetupError if the template does not show a user's message.
     """
     # A template from --chat-template may also fail without tools, although it is not named `tool_use`.
     for renderer.needs_tools, renderer.takes_strings in product((is_for_tools, True), (True, False)):

@@ -53,7 +53,11 @@ class TemplateRenderer:
         self.writes_calls = self.writes_calls_with_text = False
 
     def render(self, chat: Chat) -> str:
-        """Return the prompt's text, or raise a RequestError if the template refuses the chat."""
+        """Return the prompt's text, or raise a RequestError if the template refuses the chat.
+
+        Special-token strings in the client's text come back with the escape character BREAK inside. The
+        caller must remove it, and tokenize those strings as plain text.
+        """
         tools = self._escape_json(list(chat.tools)) or ([] if self.needs_tools else None)
         variables: dict[str, Any] = {"tools": tools, "documents": None}
         if chat.enable_reasoning is not None:  # Templates use either name for this switch.
@@ -78,7 +82,10 @@ class TemplateRenderer:
             ) from error
 
     def _message_dict(self, message: Message) -> dict[str, Any]:
-        """Return a message as the dict that the template receives, with the client's text escaped."""
+        """Return a message as the dict that the template receives, with the client's text escaped.
+
+        Tool calls that the template would drop are written into `content` as text.
+        """
         raise_if_cancelled()
         if message.tool_calls and (self.writes_calls_with_text if any(message.parts) else self.writes_calls):
             written = Markup(self.write_tool_calls(message.tool_calls))
@@ -147,6 +154,6 @@ class TemplateRenderer:
 
 
 def _argument_dict(call: ToolCall) -> Json:
-    """Return a call's arguments as a dict. Text that is not a JSON object becomes a single argument."""
+    """Return a call's arguments as a dict. Text that is not a JSON object gives `{"arguments": text}`."""
     parsed = call.parsed_arguments()
     return {"arguments": call.arguments} if parsed is None else parsed

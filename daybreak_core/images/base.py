@@ -21,7 +21,8 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 class ImageProcessor(Protocol):
     """Turns a decoded image into the pixel values and the prompt tokens that a vision model expects.
 
-    The methods' `detail` argument is the OpenAI API's image `detail` option. "low" selects the smallest size.
+    The methods' `detail` argument is the OpenAI API's image `detail` option. "low" limits the image to a
+    small number of tokens, and all other values mean the model's usual size.
     """
 
     def digest(self, image: Image.Image, detail: str) -> bytes:
@@ -49,7 +50,8 @@ def stored_size(data: bytes) -> tuple[int, int]:
 def decode_image(data: bytes) -> Image.Image:
     """Decode an image's first frame to 8-bit RGB or RGBA, with its EXIF orientation applied.
 
-    Transparency is kept, because models differ in the background that they put behind it.
+    Transparency is kept, because models differ in the background that they put behind it. Raises a
+    RequestError if the file is damaged, is not in one of FORMATS, or has more than MAX_PIXELS pixels.
     """
     with _opened(data) as image:
         image.load()
@@ -73,7 +75,11 @@ class _CancellableFile(io.BytesIO):
 
 @contextlib.contextmanager
 def _opened(data: bytes) -> Iterator[Image.Image]:
-    """Open an image and read its header. Any error here or in the `with` block becomes a RequestError."""
+    """Open an image and read its header, for use in a `with` block.
+
+    An image of more than MAX_PIXELS pixels is rejected. Any `Exception` here or in the block becomes a
+    RequestError.
+    """
     try:
         image = Image.open(_CancellableFile(data), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:

@@ -13,7 +13,8 @@ from daybreak_core.images.processor_config import ImageSettings
 class GlmImageProcessor(ResampledImageProcessor):
     """Preprocesses images for GLM: scales each image to between `min_tokens` and `max_tokens`, and pads it.
 
-    The aspect ratio is kept, and an image that is already within the limits is only padded.
+    The aspect ratio is kept, and an image that is already within the limits is only padded. Low `detail`
+    lowers the upper limit to LOW_DETAIL_SIDE² tokens.
     """
 
     min_tokens: int

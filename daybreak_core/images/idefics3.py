@@ -19,7 +19,11 @@ MAX_EDGE = 4096  # The published preprocessing never goes past this, whatever it
 
 @dataclass(frozen=True)
 class Idefics3ImageProcessor:
-    """Splits an image into a grid of square tiles, and appends the whole image as one more tile."""
+    """Splits an image into a grid of square tiles, and appends the whole image as one more tile.
+
+    The image is first scaled so that its longer side is `longest_edge`. Only the whole-image tile is used if
+    the scaled image fits one tile, if `split` is false, or for low `detail`.
+    """
 
     tile_size: int
     tokens_per_tile: int

@@ -36,7 +36,7 @@ class Background:
 class KimiImageProcessor(PatchImageProcessor):
     """Preprocesses images for Kimi: shrinks each image to fit the limits on the number of patches.
 
-    An image is never enlarged. Transparent parts are filled with the configured background.
+    An image is never enlarged. Transparent parts are filled with `background`, if there is one.
     """
 
     max_patches: int

@@ -68,7 +68,8 @@ class ImageSettings(Config):
         """Return the patch size or merge size that the image processor config gives under `key`.
 
         Raises a SetupError unless `vision_config` in config.json has the same size under `vision_key`. Either
-        file may give the size as one number, or as a pair of equal numbers.
+        file may give the size as one number, or as a pair of equal numbers. `default` stands in for a key
+        that either file lacks.
         """
         vision_config = Config(model.config).section("vision_config")
         own, vision_value = self.values.get(key, default), vision_config.values.get(vision_key, default)

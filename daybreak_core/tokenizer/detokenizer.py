@@ -10,6 +10,7 @@ class Detokenizer:
     """Turns a stream of token ids into text, at a constant cost per token.
 
     Only whole characters are returned. The bytes of an incomplete one are held until a later token ends it.
+    Invalid UTF-8 becomes U+FFFD.
     """
 
     def __init__(
@@ -34,6 +35,9 @@ class Detokenizer:
         return self._utf8.decode(data)
 
     def finish(self) -> str:
-        """Flush any buffered bytes. Return U+FFFD if the last UTF-8 character is incomplete, or else ""."""
+        """Flush any buffered bytes. Return U+FFFD if the last UTF-8 character is incomplete, or else "".
+
+        Tokens may still be added afterwards, but their leading space is not stripped.
+        """
         self._strips_space = False
         return self._utf8.decode(b"", final=True)

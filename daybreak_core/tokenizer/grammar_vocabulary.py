@@ -31,7 +31,10 @@ class VocabularyData:
 def export_vocabulary(
     tokenizer: "Tokenizer", vocab_size: int, end_token_ids: Collection[int]
 ) -> VocabularyData:
-    """Collect what llguidance needs to know of a vocabulary: token bytes, special token ids and EOS ids."""
+    """Collect what llguidance needs to know of a vocabulary: token bytes, special token ids and EOS ids.
+
+    Raises a RequestError if `end_token_ids` is empty, because a structured reply could then not end.
+    """
     if not end_token_ids:
         raise RequestError(
             "The model has no token to end a structured reply with. Give it an `eos_token_id`."
@@ -51,8 +54,8 @@ class GrammarVocabulary:
         """Build llguidance's tokenizer from the vocabulary.
 
         llguidance needs the tokens of any literal text that a grammar forces. If `tokenizer` is given, it
-        tokenizes that text, so the tokens match the model's training. Otherwise the text is tokenized
-        greedily.
+        tokenizes that text, so the tokens match the model's training. Without `tokenizer`, or if its tokens
+        are not plain ones that spell that very text, the text is tokenized greedily.
         """
         self.size = len(tokens.tokens)
         self._tokenizer, self._special = tokenizer, frozenset(tokens.special_token_ids)
@@ -66,7 +69,8 @@ class GrammarVocabulary:
     def matcher(self, grammar: str) -> llguidance.LLMatcher:
         """Compile a grammar into an llguidance matcher, without holding the GIL.
 
-        An invalid grammar does not raise an error, so the caller must check the matcher's `get_error()`.
+        The matcher's first token mask is computed too, since it is slow. An invalid grammar does not raise an
+        error, so the caller must check the matcher's `get_error()`.
         """
         assert self._library is not None
         matcher = llguidance.LLMatcher(self._library, grammar, log_level=0, limits=_LIMITS)

@@ -62,7 +62,7 @@ class Tokenizer(Protocol):
         """Tokenize text, turning each special-token string in it into that token.
 
         `add_special_tokens` adds what the model puts around a text, usually a BOS token. The BOS is not added
-        if the text already begins with it.
+        if the text already begins with it. Kimi's tokenizer adds nothing.
         """
 
     def encode_pieces(self, pieces: Sequence[str]) -> list[int]:
@@ -80,7 +80,10 @@ class Tokenizer(Protocol):
         """Return the text of these tokens, including the strings of special tokens."""
 
     def token_bytes(self, token_id: int) -> bytes:
-        """Return the bytes that a token adds to the text, or b"" for an id that only pads the vocabulary."""
+        """Return the bytes that a token adds to the text, or b"" for an id that only pads the vocabulary.
+
+        A special token gives the bytes of its string. The bytes may be only part of a UTF-8 character.
+        """
 
 
 def load_tokenizer(model: Model) -> Tokenizer:
@@ -198,7 +201,7 @@ class JsonTokenizer:
     def _chunk_end(self) -> re.Pattern[str] | None:
         """A regex for the word boundaries at which a long text can be cut without changing its token ids.
 
-        It is None if this vocabulary has no such boundaries.
+        It is None if this vocabulary has no such boundaries, or is not BPE.
         """
         if not isinstance(self._matching.model, tokenizers.models.BPE):
             return None
@@ -210,7 +213,9 @@ class JsonTokenizer:
     def _encode_infill(self, parts: Sequence[str], add_special_tokens: bool) -> list[int]:
         """Tokenize a CodeLlama fill-in-the-middle prompt as `<PRE> prefix <SUF> suffix <MID>`.
 
-        `parts` is the prompt split at `<FILL_ME>`.
+        `parts` is the prompt split at `<FILL_ME>`. If the suffix is empty, the prefix is tokenized as an
+        ordinary prompt. Raises a RequestError if there are more than two parts, or if the model lacks the
+        infill tokens.
         """
         marks = [self.named_tokens.get(f"{name}_token", "") for name in ("prefix", "suffix", "middle")]
         if len(parts) > 2 or not all(mark in self.special_tokens for mark in marks):

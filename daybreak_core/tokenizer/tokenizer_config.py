@@ -88,7 +88,11 @@ class TokenizerConfig:
         self.fill_token = self.named_tokens.get("fill_token") if self._class == "CodeLlama" else None
 
     def apply(self, tokenizer: Tokenizer) -> None:
-        """Change a tokenizer that was read from tokenizer.json into the one that AutoTokenizer builds."""
+        """Set a tokenizer's pipeline and added tokens, in place, to those that AutoTokenizer would give it.
+
+        `tokenizer` was read from tokenizer.json. Unlike AutoTokenizer, this turns BPE dropout off, and keeps
+        a GPT-2 tokenizer's own pre-tokenization steps. Raises a SetupError for an unsupported setting.
+        """
         self._check(tokenizer)
         self._set_pipeline(tokenizer)
         in_file = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
@@ -120,6 +124,7 @@ class TokenizerConfig:
         """Override tokenizer.json's normalizer, pre-tokenizer and decoder, as transformers does.
 
         Classes such as LlamaTokenizer and Qwen2Tokenizer define these steps in code, and ignore the file's.
+        Nothing is changed unless the vocabulary is BPE. BPE dropout is turned off for every class.
         """
         prefix_space, model = self._values.get("add_prefix_space"), tokenizer.model
         if not isinstance(model, models.BPE):
@@ -190,7 +195,8 @@ class TokenizerConfig:
 def _class_name(values: Mapping[str, Any], model_config: Mapping[str, Any], *, is_byte_level: bool) -> str:
     """Return the name of the class that AutoTokenizer would choose, shortened: "Llama" for LlamaTokenizer.
 
-    `values` is the content of tokenizer_config.json, and `model_config` is the content of config.json.
+    `values` is the content of tokenizer_config.json, and `model_config` is the content of config.json. The
+    result is "" if no particular class applies, so that tokenizer.json's own pipeline is used.
     """
     model_type = model_config.get("model_type", "")
     if model_type in _FORCED_CLASSES:

@@ -27,9 +27,10 @@ def list_entries(
 ) -> dict[str, WeightEntry]:
     """List a checkpoint's weights under the names and shapes that the unquantized model would have.
 
-    `quantization` is the checkpoint's quantization config, and `wanted` holds the tensor names that the model
-    loads. `activation_bits` (8 or 16) is the activation precision to use with weight-only formats such as
-    GPTQ.
+    `quantization` is the checkpoint's quantization config, which is empty for a float checkpoint. `wanted`
+    holds the tensor names that the model loads. It is used to resolve alternative names and to drop unused
+    zero biases, but other weights are listed whether wanted or not. `activation_bits` (8 or 16) is the
+    activation precision to use with weight-only formats such as GPTQ.
     """
     contents = CheckpointListing(checkpoint, wanted, activation_bits)
     if quantization:

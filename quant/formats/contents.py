@@ -99,7 +99,10 @@ class CheckpointListing:
     def add(
         self, module: str, shape: tuple[int, ...], format: WeightFormat, read: Callable[[], QuantizedMatrix]
     ) -> None:
-        """Add a quantized matrix to the list of weights, as `<module>.weight`. `read` loads it on demand."""
+        """Add a quantized matrix to the list of weights, as `<module>.weight`. `read` loads it on demand.
+
+        Also removes the module's bias from the list, if it is all zeros and the model does not load it.
+        """
         self.entries[f"{module}.weight"] = WeightEntry(shape, CONVERTED, read, format)
         # Some tools give every layer a bias. Drop one that is all zeros, if the model has no use for it.
         bias = self.entries.get(name := f"{module}.bias")
@@ -122,7 +125,11 @@ class CheckpointListing:
         return replace(format, order=xxhash.xxh3_64_intdigest(groups.numpy().tobytes()))
 
     def sort_by_group(self, matrix: QuantizedMatrix, name: str) -> QuantizedMatrix:
-        """Reorder a matrix's columns by the `g_idx` tensor `name`, so that each group is contiguous."""
+        """Return a matrix with its columns reordered by the `g_idx` tensor `name`, so groups are contiguous.
+
+        The result's `order` holds the permutation. If the matrix's format has no column order, the matrix is
+        returned unchanged and `name` is not read.
+        """
         if not matrix.format.order:
             return matrix
         order = self.checkpoint.read(name).argsort(stable=True)

@@ -41,7 +41,7 @@ def list_matrices(contents: CheckpointListing, description: Mapping[str, Any]) -
 
 
 def _list_dynamic(contents: CheckpointListing, module: str, kind: str, stated_group: int | None) -> None:
-    """Add a ModelSlim matrix to the list of weights, if it has per-token or unquantized activations.
+    """Add a ModelSlim matrix whose activations have no static scale to the list of weights.
 
     `kind` is the ModelSlim type, such as W8A8_DYNAMIC, and `stated_group` is the config's group size.
     W8A8_MIX also stores static activation scales for decode. They are discarded, because a token's result
@@ -79,7 +79,8 @@ def _list_dynamic(contents: CheckpointListing, module: str, kind: str, stated_gr
 def _list_static(contents: CheckpointListing, module: str) -> None:
     """Add a ModelSlim W8A8 matrix, which has a static activation scale, to the list of weights.
 
-    ModelSlim defines its output as (weight codes . input codes + quant_bias) * deq_scale.
+    ModelSlim defines its output as (weight codes . input codes + quant_bias) * deq_scale. If the model has a
+    bias for this module, one is derived from `quant_bias` and replaces any stored bias.
     """
     read_tensor, bias = contents.checkpoint.read, f"{module}.bias"
     outputs, inputs = contents.claim(f"{module}.weight", ["I8"]).shape

@@ -48,8 +48,9 @@ def stated_format(
 def stated_bits(config: Json, module: str, inputs: int, in_layers: bool) -> float | None:
     """Return the bits per weight that `module` takes on disk according to the config, or None if unquantized.
 
-    The figure includes the overhead of scales and zero points. `inputs` is the number of input channels.
-    `in_layers` is false for LM heads, routers and vision encoders, which GPTQ and AWQ leave unquantized.
+    The figure includes the overhead of scales, taken to be 16-bit (8-bit in MXFP4), and of zero points. FP8
+    gives just 8. `inputs` is the number of input channels. `in_layers` is false for LM heads, routers and
+    vision encoders, which GPTQ and AWQ leave unquantized.
     """
     method = config.get("quant_method")
     scheme = _scheme_of(config, module) if method == "compressed-tensors" else None

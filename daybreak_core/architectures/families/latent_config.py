@@ -44,7 +44,8 @@ def read_kda(config: Config, norm_eps: float, default_bound: float | None = None
     """Read the settings of Kimi Delta Attention.
 
     Published configs nest them under `linear_attn_config`, and transformers writes them at the top level
-    under other names. `default_bound` is the log decay's lower bound if the config has none.
+    under other names. `default_bound` is the log decay's lower bound if the config has none, and None means
+    no bound.
     """
     nested = "linear_attn_config" in config
     section = config.section("linear_attn_config") if nested else config

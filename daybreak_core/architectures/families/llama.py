@@ -9,7 +9,8 @@ from daybreak_core.architectures.rope import Rope, read_rope
 def describe(config: Config, activation: str = "silu") -> DecoderSpec:
     """Describe a decoder whose layers all have grouped-query attention and a dense MLP.
 
-    `activation` is the only value of `hidden_act` that is accepted.
+    `activation` is the only value of `hidden_act` that is accepted. It is used just for that check: the MLP
+    in the returned spec is SwiGLU.
     """
     config.expect("hidden_act", activation)
     config.expect("rope_interleaved", False)

@@ -40,7 +40,8 @@ def detect_tool_call_format(
     """Return the tool-call format that a chat template uses, or None if no known format fits.
 
     `source` is the template's text. `renderings` holds the prompts that the template rendered for sample
-    chats with tool calls, one for each message of TOOL_CALL_PROBES.
+    chats with tool calls, one for each message of TOOL_CALL_PROBES. The first format wins whose markers
+    appear in those texts and that parses whichever sample calls were rendered.
     """
     text = source + "".join(renderings)
     for form in TOOL_CALL_FORMATS.values():
@@ -52,10 +53,12 @@ def detect_tool_call_format(
 
 
 def detect_reasoning_format(source: str, rendering: str, tokenizer: Tokenizer) -> ReasoningFormat | None:
-    """Return the reasoning format that a chat template uses, or None if no known format fits.
+    """Return the reasoning format that a chat template uses, or None if none is found.
 
     `source` is the template's text. `rendering` is the prompt that the template rendered for a sample chat
-    whose last message, REASONING_PROBE, contains reasoning.
+    whose last message, REASONING_PROBE, contains reasoning. If the template drops that reasoning, the first
+    known format whose end tag it contains is returned. If it puts the reasoning between unknown tags, a new
+    format is made from those tags.
     """
     forms = [form for form in REASONING_FORMATS.values() if form.ends[-1] in source + rendering]
     _, reasoning_probe, after = rendering.partition(_REASONING)

@@ -72,8 +72,9 @@ class OutputGrammar:
     ) -> None:
         """Build the grammar.
 
-        `text` constrains the answer's text, if given. `must_call` forces a tool call. `params` maps each
-        tool's name to the request field that holds its schema, for error messages.
+        `text` constrains the answer's text, if given. If `config` has a tool-call format, tool calls may
+        replace that text, and `must_call` forces them. `params` maps each tool's name to the request field
+        that holds its schema, for error messages.
         """
         self._config, self._marker_map, self._params = config, config.marker_map, params
         self._rules: list[str] = []
@@ -137,7 +138,9 @@ class OutputGrammar:
     def _elements(self, tags: ArgumentTags, root: Json, param: str) -> str:
         """Return the grammar rule for a tool's arguments, written as one XML-like element each.
 
-        `root` is the tool's JSON schema, and `param` names the schema's request field for error messages.
+        `root` is the tool's JSON schema, and `param` names the schema's request field for error messages. The
+        arguments must come in the order of `properties`. Raises a RequestError for a schema that cannot be
+        enforced one argument at a time, such as one with `minProperties`.
         """
 
         def refuse(reason: str) -> NoReturn:
@@ -221,7 +224,8 @@ class OutputGrammar:
     def _text_until(self, markup: str, text: str = _ANY_TEXT) -> str:
         """Return a grammar rule for free text that matches the Lark regex `text` and is ended by `markup`.
 
-        llguidance's lexer never backtracks, so the text and the literal start of `markup` form one lexeme.
+        llguidance's lexer never backtracks, so the text and the literal start of `markup` form one lexeme. If
+        `markup` is empty, the rule matches just the text.
         """
         lead, *rest = _SPECIAL.split(self._marker_map.encode(markup))
         if lead and not rest:
@@ -248,7 +252,10 @@ class OutputGrammar:
         return f" {name}"
 
     def _part(self, part: OutputConstraint) -> str:
-        """Register a sub-grammar, and return the Lark reference to it."""
+        """Register a sub-grammar, and return the Lark reference to it.
+
+        The sub-grammar counts towards MAX_GRAMMAR_BYTES, past which a RequestError is raised.
+        """
         self._count(json.dumps(part.value, ensure_ascii=False), part.param)
         self.constraints.append(part)
         return f" @part{len(self.constraints) - 1}"
@@ -309,7 +316,8 @@ def _closed_schema(parameters: Json, param: str) -> Json:
     """Return a tool's JSON schema with `additionalProperties: false` added, to forbid undeclared arguments.
 
     The keyword is not added if the schema already sets it, requires an undeclared argument, or has a keyword
-    such as `anyOf` that constrains the whole object. `param` names the request field for error messages.
+    such as `anyOf` that constrains the whole object. In any case, a top-level `nullable` is removed and
+    `type` is set to "object". Another `type` raises a RequestError that names the request field `param`.
     """
     if parameters.get("type", "object") != "object":
         raise RequestError(f"The `type` of `{param}` is not object. Make it that.", param=param)

@@ -80,7 +80,8 @@ class OutputParser:
         """Parse one generated token, and return the reasoning, text or tool-call deltas that are ready.
 
         `placeholder` is text that stands in for a special token that the detokenizer skips, so that a stop
-        string can match the token. It is added to the answer's text, but not to reasoning or tool calls.
+        string can match the token. It is added to the answer's text, but not to reasoning or tool calls. Once
+        `is_complete` is set, further tokens give no deltas.
         """
         if marker := self._marker_map.characters.get(token_id):
             return self._read(self._detokenizer.finish() + marker)
@@ -146,7 +147,8 @@ class OutputParser:
     def _calls(self, form: ToolCallFormat) -> Suspendable[None]:
         """Parse and emit the tool calls that follow an opening tag such as `<tool_call>`.
 
-        If no valid call follows, the tag is emitted as ordinary text.
+        If no valid call follows, the tag is emitted as ordinary text, unless a length limit cut the output
+        short: then the tag and the rest are dropped. With `one_call`, parsing stops after the first call.
         """
         after_trigger, first = self._scanner.position, self.num_calls
         yield from self._scanner.accept(form.opening)
@@ -183,8 +185,8 @@ class OutputParser:
     def _json_call(self, form: ToolCallFormat) -> Suspendable[bool]:
         """Parse a tool call of the form `{"name": ..., "arguments": ...}`, and return whether there was one.
 
-        If the name comes first, the arguments are streamed. Otherwise the arguments are buffered until the
-        object ends, and the last "arguments" key wins.
+        If the name comes first and the arguments are an object, they are streamed. Otherwise the arguments
+        are buffered until the object ends, and the last "arguments" key wins.
         """
         if (yield from self._scanner.accept("{")) is None:
             return False
@@ -250,7 +252,8 @@ class OutputParser:
     def _tagged_arguments(self, name: str, tags: ArgumentTags, tail: str) -> Suspendable[None]:
         """Parse the XML-like argument elements of a call to the tool `name`, and emit them as a JSON object.
 
-        `tail` is the markup that ends the call.
+        `tail` is the markup that ends the call. If the output ends inside a value, or is truncated before
+        `tail`, the JSON object is left unclosed.
         """
         parameters, is_first = self._config.tools.get(name, {}), True
         self._emit_arguments("{")
@@ -366,7 +369,8 @@ def _as_json(text: str, types: Collection[str]) -> str:
     """Convert a tool argument that the model wrote without quotes into JSON text.
 
     `types` holds the JSON types that the argument's schema allows. Invalid JSON is quoted as a string. If
-    strings are allowed, valid JSON is quoted too, unless it has one of the other allowed types.
+    strings are allowed, valid JSON is quoted too, unless it has one of the other allowed types. If `types` is
+    not empty and excludes strings, Python's True, False and None are accepted as JSON's words.
     """
     if types and "string" not in types:
         text = _PYTHON_WORDS.get(text.strip(), text)

@@ -57,7 +57,10 @@ class MarkerMap:
         self._compiled: dict[str, CompiledMarkup] = {}
 
     def encode(self, markup: str) -> str:
-        """Replace each tag token's string, such as `<tool_call>`, with its one-character stand-in."""
+        """Replace each tag token's string, such as `<tool_call>`, with its one-character stand-in.
+
+        Only tags that occurred in the constructor's `markup` have stand-ins. Others are left as they are.
+        """
         return self._marker.sub(lambda marker: self.characters[self._markers[marker[0]]], markup)
 
     def decode(self, text: str) -> str:
@@ -67,8 +70,8 @@ class MarkerMap:
     def compile(self, markup: str) -> CompiledMarkup:
         """Compile a markup string such as `<function={name}>` into the pattern that `Scanner` matches.
 
-        Leading whitespace must match exactly, inner whitespace is optional, and trailing whitespace is
-        ignored.
+        Leading whitespace must match exactly, whitespace is optional between words and between tags, and
+        trailing whitespace is ignored.
         """
         if markup not in self._compiled:
             text = self.encode(markup)
@@ -175,7 +178,7 @@ class Scanner:
         return fields
 
     def is_next(self, *markups: str) -> Suspendable[bool]:
-        """Return whether any of these markups comes next, without consuming it."""
+        """Return whether any of these markups comes next after any whitespace, and consume nothing."""
         start = self.position
         for markup in markups:
             if (yield from self.accept(markup)) is not None:
@@ -186,7 +189,9 @@ class Scanner:
     def until(self, markups: Sequence[str], sink: Sink) -> Suspendable[str | None]:
         """Pass text to `sink` until one of `markups` appears, then consume that markup and return it.
 
-        Returns None if the output ends first.
+        Returns None if the output ends first. The text before the markup, including any consumed before this
+        call, is committed, so `rewind()` goes back to the start of the markup. A tag that truncation cut in
+        half is dropped.
         """
         all_compiled = [self._marker_map.compile(markup) for markup in markups]
         firsts = re.escape("".join(str(compiled[0]) for compiled in all_compiled))
@@ -210,7 +215,8 @@ class Scanner:
     def json_value(self, sink: Sink) -> Suspendable[None]:
         """Consume one JSON value, valid or not, and pass its text to `sink`.
 
-        A tag or a backtick outside a JSON string ends the value early, even if brackets are still open.
+        A tag or a backtick outside a JSON string ends the value early, even if brackets are still open. Raw
+        control characters in a string, such as line breaks, are passed on as JSON escapes.
         """
         if (character := (yield from self.peek())) not in ('"', "{", "["):
             yield from self.span(_IN_SCALAR, sink)

@@ -36,7 +36,11 @@ class UnenforceableError(Exception):
 
 
 def normalize(root: Json) -> None:
-    """Rewrite a schema and its subschemas, in place, with the keywords that llguidance knows."""
+    """Rewrite a schema and its subschemas, in place, with the keywords that llguidance knows.
+
+    An unknown `format` is dropped, and so is not enforced. Raises UnenforceableError for a rule that cannot
+    be translated, and may then leave the schema partly rewritten.
+    """
     schemas = _subschemas(root)
     for schema in schemas:  # References are updated first, before their targets move.
         if isinstance(pointer := schema.get("$ref"), str):
@@ -51,7 +55,10 @@ def normalize(root: Json) -> None:
 
 
 def _subschemas(root: Json) -> list[Json]:
-    """Return `root` and every schema nested in it. Values under `enum`, `const` and `default` are skipped."""
+    """Return `root` and the schemas under its properties, items, definitions, combinators and `$ref`s.
+
+    The search is recursive. It skips other keywords, such as `not` and `if`, and data such as `enum` values.
+    """
     found: dict[int, Json] = {}
     pending: list[Any] = [root]
     while pending:
@@ -87,7 +94,10 @@ def _moved_pointer(pointer: str, root: Json) -> str:
 
 
 def _drop_annotations(schema: Json) -> None:
-    """Remove keywords that constrain nothing according to the standard, but that llguidance would refuse."""
+    """Remove, in place, some keywords that constrain nothing but that llguidance would refuse.
+
+    They are an unknown `format`, a `propertyNames` that allows any name, and `uniqueItems: false`.
+    """
     if isinstance(schema.get("format"), str) and schema["format"] not in FORMATS:
         del schema["format"]
     if schema.get("propertyNames") in ({"type": "string"}, {}):
@@ -99,6 +109,7 @@ def _drop_annotations(schema: Json) -> None:
 def _translate(schema: Json) -> None:
     """Rewrite one schema's keywords from older JSON Schema drafts into those of draft 2020-12, in place.
 
+    Also turns a known `contentEncoding` into a `pattern`, if there is none. Subschemas are not translated.
     Raises UnenforceableError for a keyword that cannot be translated.
     """
     if keyword := next((key for key in _UNENFORCEABLE if key in schema), None):

@@ -30,7 +30,8 @@ def alternatives(schema: object, root: Json) -> list[Json]:
     """Flatten a JSON schema into a list of alternative schemas, at least one of which a value must match.
 
     A `$ref`, an `anyOf` or a one-item `allOf` is expanded if the schema has no other constraint. References
-    are resolved in `root`. Annotations such as `description` are dropped.
+    are resolved in `root`. Annotations such as `description` are dropped. A nullable schema adds the
+    alternative `{"type": "null"}`.
     """
     found, pending, seen = [], [schema], set()
     while pending:
@@ -51,7 +52,11 @@ def alternatives(schema: object, root: Json) -> list[Json]:
 
 
 def argument_schema(parameters: Json, key: str) -> object:
-    """Return the schema of the argument `key`, or True (any value) if the tool's schema has none for it."""
+    """Return the schema of the argument `key`, from the tool's JSON schema `parameters`.
+
+    An undeclared argument gets the schema under `additionalProperties`, or True (any value) if that is not an
+    object.
+    """
     others: object = True
     for rules in _reachable(parameters, parameters, lambda rules: True):
         if isinstance(properties := rules.get("properties"), dict) and key in properties:
@@ -100,7 +105,8 @@ def unquoted_strings(schema: object, root: Json) -> list[Json] | None:
     """Return the alternatives of a simple string schema, or None if `schema` is not one.
 
     A schema is simple if each alternative is a string or null, constrained at most by a list of values or by
-    length limits. The grammar can enforce such a schema on a tool argument that is written without quotes.
+    length limits, and it allows some string. The grammar can enforce such a schema on a tool argument that is
+    written without quotes.
     """
     options = alternatives(schema, root)
     is_simple = all(_types(rules) <= {"string", "null"} and _is_plain(rules) for rules in options)
