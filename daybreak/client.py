@@ -53,8 +53,9 @@ class Client:
     """Calls a Daybreak server over gRPC, and blocks until each result arrives. Threads may share a client.
 
     `address` is the HOST:PORT of a gateway's gRPC port. Given several, the client uses one until it fails and
-    then moves to the next. `timeout` is in seconds, for each whole request. `tls` is True to trust public
-    certificate authorities, or the path of the PEM file of the authority to trust.
+    then moves to the next. `timeout` is in seconds, for each whole request with its retries, and None sets no
+    deadline. `tls` is False for an unencrypted connection, True to trust public certificate authorities, or
+    the path of the PEM file of the authority to trust.
     """
 
     def __init__(
@@ -79,7 +80,8 @@ class Client:
     ) -> Generator[Delta, None, None]:
         """Stream the continuation of a text or a list of token ids, as deltas.
 
-        Closing or dropping the generator cancels the request on the server.
+        The request is sent when iteration begins. Closing or dropping the generator cancels the request on
+        the server.
         """
         return self._stream(prompt_request(prompt, options))
 
@@ -97,7 +99,8 @@ class Client:
     ) -> Generator[Delta, None, None]:
         """Stream the assistant's next message in a chat, as deltas. The arguments are those of `chat`.
 
-        Closing or dropping the generator cancels the request on the server.
+        The request is sent when iteration begins. Closing or dropping the generator cancels the request on
+        the server.
         """
         return self._stream(chat_request(messages, images, options))
 

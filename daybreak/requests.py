@@ -69,7 +69,8 @@ class Options(TypedDict, total=False):
     """Lists the keyword arguments that the client's generation and tokenization methods accept.
 
     They are the fields of `GenerateRequest`, which inference.proto documents. A sampling parameter that is
-    left out gets the model's default.
+    left out or None gets the model's default, or else the server's. Without `max_tokens`, a reply may fill
+    the rest of the context.
     """
 
     model: str

@@ -1,6 +1,7 @@
 """Decides when a client's request is retried or resumed, and on which gateway.
 
-This module never waits or reads from the network, so the blocking client and the asyncio client share it.
+This module only invokes the stubs that it is given, and leaves sleeping and reading streams to its caller, so
+the blocking client and the asyncio client share it.
 """
 
 import re
@@ -83,8 +84,8 @@ class ClientRetryState:
     def call(self, stubs: Sequence[Any]) -> Any:
         """Send the request to the current gateway, and return what the gRPC method returns.
 
-        `stubs` has one gRPC stub for each gateway address. If part of the reply has already arrived, a
-        `Resume` RPC is sent instead, which continues the stream where it broke off.
+        `stubs` has one gRPC stub for each gateway address. If any response has already been read, a `Resume`
+        RPC is sent instead, which continues the stream where it broke off.
         """
         timeout = None if self._deadline is None else self._deadline - time.monotonic()
         stub = stubs[self._current]
@@ -96,7 +97,10 @@ class ClientRetryState:
         return method(request, timeout=timeout, metadata=self._gateways.metadata)
 
     def read(self, response: GenerateResponse) -> Delta:
-        """Convert a response to a `Delta`, and record the position from which the stream would resume."""
+        """Convert a response to a `Delta`, and record the position from which the stream would resume.
+
+        Also resets the count of failures, and sets `complete` if this is the stream's last response.
+        """
         delta = read_delta(response)
         if self._resume_request is None:
             self._resume_request = ResumeRequest(
@@ -112,8 +116,11 @@ class ClientRetryState:
     def retry_delay(self, error: grpc.RpcError) -> float:
         """Record a failed RPC, and return the seconds to wait before retrying.
 
-        Switches to the next address if the current gateway is unreachable or shutting down. Raises a
-        `DaybreakError` if the request should not be retried.
+        If the current gateway is unreachable or shutting down, this request and the client's later ones
+        switch to the next address. Raises a `DaybreakError` if the request should not be retried. A request
+        that is not resumable tries each address at most once, and only until its first response. A resumable
+        one is retried after transient failures until its deadline or, with no timeout, until it has been
+        failing for RESUME_SECONDS.
         """
         trailers: dict[str, Any] = dict(iter(error.trailing_metadata() or ()))  # type: ignore[arg-type]
         failure, code = self._to_client_error(error, trailers), trailers.get(ERROR_CODE_KEY)

@@ -79,8 +79,9 @@ class ChartHistory:
         """Return the chart data: throughput, prefix cache hit rate and latency percentiles over time.
 
         "points" has these statistics for each finished interval of "step" seconds, and "minute" has them for
-        the last minute as a whole. Idle intervals at the start are left out, but the points always cover at
-        least a minute.
+        the last minute as a whole. Idle intervals at the start are left out as long as a minute of points
+        remains, and a shorter history is padded at the start with empty points. A statistic that has no data
+        is absent.
         """
         self._interval(now)
         *over, current = self._intervals
@@ -99,7 +100,11 @@ class ChartHistory:
         }
 
     def _interval(self, now: float) -> _Interval:
-        """Return the chart interval that contains the time `now`, creating it and any idle ones before it."""
+        """Return the chart interval that contains the time `now`, creating it and any idle ones before it.
+
+        Intervals beyond the newest MAX_INTERVALS are dropped. `now` must not be earlier than in a previous
+        call.
+        """
         number = int(now // INTERVAL_SECONDS)
         first_new = max(self._intervals[-1].number + 1, number - MAX_INTERVALS + 1)
         self._intervals.extend(map(_Interval, range(first_new, number + 1)))
@@ -120,7 +125,7 @@ def _percentiles(name: str, samples: Sequence[_Reservoir]) -> dict[str, float]:
     """Return the p50 and p95 of the latencies in `samples`, under the keys `{name}_p50` and `{name}_p95`.
 
     Uses the nearest-rank method. A reservoir keeps only some of its requests' values, so each value is
-    weighted by the number of requests that it represents.
+    weighted by the number of requests that it represents. Returns an empty dict if there are no values.
     """
     weighted = sorted((value, s.seen / len(s.values)) for s in samples for value in s.values)
     if not weighted:

@@ -37,7 +37,9 @@ class MemberPoller:
     async def services(self) -> list[Json]:
         """Poll all running services, and return each one's id, role, address, model and status counters.
 
-        A service that does not answer within `STATUS_WAIT_SECONDS` is listed with its previous counters.
+        A service that does not answer within `STATUS_WAIT_SECONDS` is listed with its previous counters, or
+        with none if it has never answered. One that is still answering an earlier poll is not asked again. An
+        unreachable service has only the fields that it published in Redis.
         """
         members = self._node.members
         fresh = {m.id: asyncio.create_task(self._read(m)) for m in members.all() if m.id not in self._calls}

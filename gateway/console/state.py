@@ -72,7 +72,11 @@ class ConsoleState:
         }
 
     def _record_request(self, timeline: Json) -> None:
-        """Add a finished request's latencies and prompt tokens to the charts."""
+        """Add a finished request's latencies and prompt tokens to the charts.
+
+        Skips a request that had no output, and a resumed stream. Inter-token latency is recorded only for a
+        successful request with one choice and at least two tokens.
+        """
         # A resumed stream is left out: its token counts cover the whole reply, but its times only the rest.
         if (first_token := timeline["first_token"]) is None or timeline["is_resumed"]:
             return

@@ -1,6 +1,6 @@
 """Builds a timeline of each recent request from the gateway's spans.
 
-Only counts, times, names and error codes are copied from a span.
+Only counts, times, ids, names and error codes are copied from a span.
 """
 
 import itertools
@@ -92,7 +92,10 @@ class RequestTimelines(SpanProcessor):
             self._on_finish(timeline)
 
     def describe(self) -> list[Json]:
-        """Return the timelines of running and recent requests, newest first."""
+        """Return the timelines of running and recent requests, newest first.
+
+        Includes up to MAX_RECENT of each kind: running, ended, and ended with a failure or a failover.
+        """
         running = map(_timeline, itertools.islice(reversed(self._open.values()), MAX_RECENT))
         by_number = {timeline["id"]: timeline for timeline in (*running, *self._ended, *self._troubled)}
         return [by_number[number] for number in sorted(by_number, reverse=True)]
@@ -130,7 +133,8 @@ def _step(span: Span, origin: int, now: int) -> Json:
     """Convert a tracing span to one step of a request's timeline: its kind, worker, start and duration.
 
     `origin` is when the request began, and `now` is the end time for a span that is still open. Both are in
-    nanoseconds. Times in the result are in seconds, with the start relative to `origin`.
+    nanoseconds. Times in the result are in seconds, with the start relative to `origin`. "wait" is a decode
+    call's time to its first token, and 0 for other steps.
     """
     attributes: Any = span.attributes
     start, end = span.start_time or now, span.end_time or now

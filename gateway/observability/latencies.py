@@ -19,7 +19,8 @@ class RequestLatencies:
     def record(self, delta: Delta, metrics: RevisionMetrics) -> None:
         """Update the latency histograms and token counters for output that has just arrived from a worker.
 
-        `metrics` are the Prometheus metrics of the model revision that generated `delta`.
+        `metrics` are the Prometheus metrics of the model revision that generated `delta`. The request's first
+        delta also records the time to first chunk in its trace.
         """
         now = time.monotonic()
         histogram = metrics.inter_token_latency if delta.offset else metrics.time_to_first_token

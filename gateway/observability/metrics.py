@@ -72,7 +72,11 @@ class RevisionMetrics:
                 metric.labels(value)
 
     def watch(self, *, open_requests: Callable[[], int], waiting: Callable[[], int]) -> None:
-        """Set the callbacks that supply the gauges of open and queued requests at each Prometheus scrape."""
+        """Make each Prometheus scrape read the request gauges from the given functions.
+
+        `open_requests` supplies both `num_requests_running` and `num_requests_in_flight`. `waiting` supplies
+        `num_requests_waiting`.
+        """
         for gauge in self._open:
             gauge.set_function(open_requests)
         self._waiting.set_function(waiting)

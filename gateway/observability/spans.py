@@ -56,7 +56,8 @@ _SAMPLING = ("max_tokens", "temperature", "top_p", "presence_penalty", "frequenc
 class RequestTrace:
     """Creates and ends one request's OpenTelemetry spans, continuing any trace in the client's headers.
 
-    Spans are recorded only inside the `recording` context manager.
+    Spans are recorded only inside the `recording` context manager. The headers are ignored if
+    OTEL_PROPAGATORS is set and does not list `tracecontext`.
     """
 
     def __init__(self, headers: Mapping[str, Any] | None = None, *, is_streamed: bool = False) -> None:
@@ -77,9 +78,11 @@ class RequestTrace:
 
         Entering starts the root span and the "prepare" span. Leaving logs the outcome and ends every open
         span, including those of cancelled tasks that have not run since. `journal` is the saved record of a
-        resumable stream, through which a resumed stream continues its original trace.
+        resumable stream, or None. A new stream stores its trace context there, so that a resumed stream can
+        continue the same trace.
 
-        The root span is not made current, so the block may be entered and left in different tasks.
+        The root span is not current inside the block, so the block may be entered and left in different
+        tasks.
         """
         self._operation = (
             "chat" if any(isinstance(p, Chat) for p in request.prompts[:1]) else "text_completion"
@@ -220,7 +223,10 @@ class RequestTrace:
         self.end(span)
 
     def _log_end(self, error: BaseException | None) -> None:
-        """Log the request's outcome and duration. Tracebacks are left to the REST or gRPC server to log."""
+        """Log the request's outcome and duration, at ERROR for an unexpected exception and otherwise at INFO.
+
+        Tracebacks are left to the REST or gRPC server to log.
+        """
         level, outcome = logging.INFO, "was cancelled" if error else "was answered"
         if isinstance(error, Exception):
             outcome = f"failed with {_error_type(error)}"

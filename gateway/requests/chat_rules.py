@@ -24,7 +24,9 @@ def validate_chat(chat: Chat) -> Chat:
 
     The copy drops the null fields of each tool's `function`, but keeps nulls inside its parameter schema. Its
     `enable_reasoning` comes from the first of these that is set: the template options `enable_thinking` and
-    `thinking`, `enable_reasoning`, and `reasoning_effort`. Raises RequestError for an invalid chat.
+    `thinking`, `enable_reasoning`, and `reasoning_effort`, where any effort but "none" turns reasoning on.
+    The effort "none" then becomes None. Those two template options and any null ones are removed, and
+    `continue_final_message` turns `add_generation_prompt` off. Raises RequestError for an invalid chat.
     """
     _check_messages(chat)
     tools = [_checked_tool(tool, f"tools[{index}]") for index, tool in enumerate(chat.tools)]
@@ -89,7 +91,11 @@ def _check_messages(chat: Chat) -> None:
 
 
 def _checked_tool(tool: Json, param: str) -> Json:
-    """Validate a tool definition, and return it without nulls. `param` is its path, for errors."""
+    """Validate a tool definition, and return it as {"type": "function", "function": ...}.
+
+    Null fields of `function` are dropped, but nulls inside its schema stay. A `description` or `strict`
+    beside `function` is moved into it if missing there. `param` is the tool's path, for errors.
+    """
     if tool.get("type") not in (None, "function") or not isinstance(tool.get("function"), dict):
         _reject(f'`{param}` is no function. Give {{"type": "function", "function": {{"name": ...}}}}.', param)
     function = {key: value for key, value in tool["function"].items() if value is not None}

@@ -20,8 +20,9 @@ _WRAPPER_TYPES = (None, "json_schema", "json_object", "function", "custom", "obj
 def read_embedded_json(request: GenerationRequest, reader: JsonReader) -> GenerationRequest:
     """Return the request with its structured-output schema parsed, if the client sent the schema as text.
 
-    A wrapper such as {"name": ..., "schema": ...} is removed too. The schema and the JSON arguments of the
-    chat's earlier tool calls count against the limit on JSON values that `reader` enforces.
+    A wrapper such as {"name": ..., "schema": ...} is removed too. A schema sent as text, and the arguments of
+    the chat's earlier tool calls, count against the limit on JSON values that `reader` enforces. Raises
+    RequestError if they exceed it, or if the schema cannot be read.
     """
     for chat in (prompt for prompt in request.prompts if isinstance(prompt, Chat)):
         # Arguments are only counted, not validated: a model wrote them, and clients send them back as they
@@ -61,8 +62,9 @@ def _schema(value: object, param: str, reader: JsonReader) -> Json | bool:
 def _wrapped_key(value: Json, param: str) -> str | None:
     """Return the key under which `value` wraps a schema, or None if `value` is the schema.
 
-    Raises RequestError if a wrapped schema has other keys beside it, since either the schema or those keys
-    would go unenforced. An object with `properties` is always taken as the schema.
+    Labels such as `name` and `strict` may stand beside a wrapped schema. Any other key there raises
+    RequestError, since either the schema or those keys would go unenforced. An object with `properties` is
+    always taken as the schema.
     """
     keys = value.keys() - _WRAPPER_LABELS
     if value.get("type") in _WRAPPER_TYPES:

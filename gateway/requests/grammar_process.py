@@ -99,7 +99,10 @@ def _prune(node: object, still_fails: Callable[[], bool], deadline: float) -> No
 
 
 def _subgrammar(kind: str, value: Any) -> dict[str, Any]:
-    """Convert a JSON schema, regex, list of choices or grammar text to llguidance's format."""
+    """Convert a JSON schema, regex, list of choices or grammar text to llguidance's format.
+
+    A schema is normalized in place, which raises UnenforceableError if it cannot be enforced.
+    """
     if kind == "json_schema":
         if isinstance(value, dict):
             normalize(value)

@@ -58,8 +58,9 @@ class GrammarCompiler:
     async def compile(self, request: CompileRequest, tenant_limit: asyncio.Semaphore) -> str:
         """Compile a grammar, and return the llguidance text that workers receive in `Sampling.grammar`.
 
-        Raises RequestError if the grammar is invalid or too costly. `tenant_limit` caps how many grammars one
-        tenant compiles at once. A cached grammar does not wait for it.
+        Raises RequestError if the grammar is invalid or too costly, and UnavailableError if no subprocess can
+        be started. `tenant_limit` caps how many grammars one tenant compiles at once. A cached grammar does
+        not wait for it.
         """
         if (key := request.key) not in self._compiled:
             async with tenant_limit, self._process_limit:
@@ -123,7 +124,8 @@ def _grammar_error(grammar: OutputGrammar, reason: str, part: int | None = None)
 async def _exchange(process: Process, line: bytes, seconds: float) -> Any:
     """Send one line to a grammar compiler subprocess, and return the parsed JSON line that it prints.
 
-    Kills the process and raises TimeoutError if no answer arrives within `seconds`.
+    Raises TimeoutError if no answer arrives within `seconds`, and EOFError if the process exits or its answer
+    is too long. After any error or a cancellation, the process has been ended.
     """
     assert process.stdin and process.stdout
     try:

@@ -34,8 +34,8 @@ _GLOBAL_UNICAST, _NAT64 = map(ipaddress.ip_network, ("2000::/3", "64:ff9b::/96")
 def image_part(url: str, detail: str) -> ImagePart:
     """Return the `ImagePart` for an image URL in a chat message.
 
-    A data URL is decoded at once, and its declared media type is ignored. Any other URL is only stored, for
-    `ImageFetcher` to download later.
+    A data URL is decoded at once, and its declared media type is ignored. Invalid base64 raises RequestError.
+    Any other URL is only stored, for `ImageFetcher` to download later.
     """
     if url[:64].lstrip()[:5].lower() != "data:":
         return ImagePart(b"", detail, url.strip())
@@ -97,8 +97,9 @@ class _ByteBudget:
 class ImageFetcher:
     """Downloads a chat's images, guarding against server-side request forgery.
 
-    The host name must be in `--allowed-media-domains`. Its IP address must be public, or also be listed in
-    that flag. Every redirect is checked in the same way.
+    The host name must match a pattern in `allowed`, the value of `--allowed-media-domains`, so an empty list
+    allows no download. The IP address that is connected to must be public, or be within an address or network
+    in that list. Every redirect is checked in the same way.
     """
 
     def __init__(self, allowed: Sequence[str]) -> None:
@@ -111,7 +112,9 @@ class ImageFetcher:
     async def fill(self, chat: Chat, permit: TenantPermit) -> Chat:
         """Download the images that a chat gives by URL, and return the chat with their bytes filled in.
 
-        `permit` counts the downloaded bytes and the DNS look-ups against the tenant's limits.
+        `permit` counts the downloaded bytes and the DNS look-ups against the tenant's limits. Raises
+        RequestError if a download is refused or fails. A chat with more than MAX_IMAGES images is returned
+        unchanged, to be rejected later.
         """
         images = chat.images()
         urls, budget = {image.url for image in images if image.url}, _ByteBudget(permit, MAX_FETCHED_BYTES)

@@ -71,7 +71,8 @@ class InputProcessor:
         """Apply the chat template where needed, tokenize the request's prompts, and return them.
 
         With `limits`, a prompt that is empty or too long for the context raises RequestError. Without
-        `limits`, as for /tokenize, such prompts are allowed. `permit` runs slow work in the tenant's threads.
+        `limits`, as for /tokenize, an empty prompt is allowed, and only the much higher limit on counted
+        tokens applies (see `PromptBuilder.build`). `permit` runs slow work in the tenant's threads.
         """
         sources = [with_response_format(source, request.output_format) for source in request.prompts]
         prompts = await self.prompts.build(sources, permit, limits, salt_digest(request.cache_salt))
@@ -91,7 +92,9 @@ class InputProcessor:
 
         Each choice gets its own sampling parameters and detokenizer. The grammar, logit bias and stop token
         ids are built once and shared by all. `permit` limits the tenant's grammar compilations, and `limits`
-        sets each choice's `max_tokens`.
+        sets each choice's `max_tokens`. Workers schedule the choices by `priority`, which may differ from
+        `request.priority`. Raises RequestError if the output options conflict or the grammar does not
+        compile.
         """
         # The output plan depends on the prompt only in a chat, and a chat is its request's only prompt.
         plan = await self._planner.plan(request, request.prompts[0], prompts[0], permit)

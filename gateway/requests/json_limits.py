@@ -43,8 +43,9 @@ _DEPTH_STEPS[list(b"[{")], _DEPTH_STEPS[list(b"]}")] = 1, -1
 class JsonReader:
     """Parses a client's JSON, and rejects JSON that is too large or too deeply nested.
 
-    All the texts given to one reader share a limit of MAX_VALUES values. A REST request uses one reader for
-    its body, and another for the JSON embedded in its strings, such as a schema sent as text.
+    All the texts given to one reader share a limit of MAX_VALUES values, where a number in a list counts as
+    one, and strings and containers as several. A REST request uses one reader for its body, and another for
+    the JSON embedded in its strings, such as a schema sent as text.
     """
 
     def __init__(self) -> None:

@@ -78,7 +78,8 @@ class ObjectCounter:
 def size_limit(field: str, kind: type) -> int:
     """Return the maximum length of a value of the type `kind` in the request field named `field`.
 
-    The length is in characters for `str`, items for `list`, and keys for `dict`.
+    The length is in characters for `str`, items for `list`, and keys for `dict`. A field with no limit of its
+    own gets the default for `kind`.
     """
     return _LIMITS[kind].get(field, _DEFAULT_LIMITS[kind])
 

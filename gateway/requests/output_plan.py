@@ -29,6 +29,7 @@ class OutputPlan:
     """Holds how one request's output is handled: reasoning and tool-call parsing, grammar, and stops.
 
     The gateway applies the parser and the stop strings. Workers enforce the grammar and reasoning budget.
+    Workers apply the request's stop token ids too, unless there is a grammar.
     """
 
     # The set-up of the reasoning and tool-call parser. None if the whole output is plain text.
@@ -63,9 +64,10 @@ class OutputPlanner:
     ) -> OutputPlan:
         """Return a request's output parser settings, grammar and stop conditions.
 
-        Compiles the grammar, if there is one. `source` is the client's chat or text, and `prompt` is its
-        tokenized form, so `source` is known to be valid. `permit` limits the tenant's threads and
-        compilations. Raises RequestError if the request's options conflict, or if its grammar does not
+        Compiles the grammar, if there is one. The request's stop strings and stop token ids are dropped if it
+        asks for structured output or requires a tool call. `source` is the client's chat or text, and
+        `prompt` is its tokenized form, so `source` is known to be valid. `permit` limits the tenant's threads
+        and compilations. Raises RequestError if the request's options conflict, or if its grammar does not
         compile.
         """
         output = request.output_format
@@ -125,7 +127,10 @@ class OutputPlanner:
         )
 
     def _reasoning_state(self, chat: Chat, prompt: Prompt) -> ReasoningState:
-        """Return whether the prompt ends before, inside or after the model's reasoning section."""
+        """Return whether the prompt ends before, inside or after the model's reasoning section.
+
+        Returns "after" for a model that does not reason.
+        """
         if not self._reasoning:
             return "after"
         end = self._tokenizer.decode(prompt.token_ids[-_PROMPT_TAIL_TOKENS:]).rstrip()
@@ -139,6 +144,7 @@ class OutputPlanner:
         """Return a copy of the parser settings `expected`, set up for the tools that the chat may call.
 
         The second result maps each tool's name to the path of its schema in the request, for error messages.
+        Raises RequestError if the model's tool-call format is unknown.
         """
         if self._call_format is None:
             raise RequestError(

@@ -89,7 +89,8 @@ class PromptCosts:
         """Return the fewest tokens that the chat template adds for one message of `role`, besides its text.
 
         Measures an empty message that follows another of the same role. That is the cheapest case, because a
-        template may merge such messages.
+        template may merge such messages. If the template rejects such a chat, returns 1 for "user" and
+        "assistant", and 0 for other roles.
         """
         repeated = Message(role, (), tool_call_id="call00001" if role == "tool" else None)
         try:
@@ -153,7 +154,8 @@ class LengthCheck:
     def add_text(self, text: str, weight: float = 1) -> None:
         """Add a text to the lower bound on the prompt's token count, without tokenizing the text.
 
-        `weight` is the smallest fraction of the text that the chat template could put in the prompt.
+        `weight` is the smallest fraction of the text that the chat template could put in the prompt. At full
+        weight, a run of millions of characters without a word end raises RequestError too.
         """
         self._tokens_by_size += weight * len(text) / self.costs.tokenizer.max_token_length
         self._check(self._tokens_by_size)
@@ -190,8 +192,8 @@ class LengthCheck:
         """Add rendered prompt text to the lower bound on the token count, just before the text is tokenized.
 
         A few short samples are tokenized to estimate the length. If the estimate is far over the limit, the
-        text is tokenized slice by slice, and RequestError is raised once the limit is certainly exceeded. A
-        prompt that fits pays only for the samples.
+        text is tokenized slice by slice, and RequestError is raised once the limit is certainly exceeded.
+        Otherwise only the samples are tokenized here.
         """
         counted, tokenizer = self.tokens, self.costs.tokenizer
         self.add_text(text)

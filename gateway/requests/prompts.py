@@ -112,9 +112,13 @@ class PromptBuilder:
     ) -> list[Prompt]:
         """Turn each of `sources` (a chat, a text or token ids) into a tokenized `Prompt`.
 
-        With `limits`, a prompt that does not fit the context length raises RequestError. Long texts and all
-        images are processed in a thread, so that they do not stall other streams. `permit` counts that thread
-        against the tenant's limit.
+        Raises RequestError for an invalid prompt and, with `limits`, for one that does not fit the context.
+        Without `limits`, a prompt may have about MAX_COUNTED_TOKENS tokens, or twice the context if that is
+        more. `cache_salt` is the digest that each prompt's message carries.
+
+        Long prompts, and chats with images, tools, template arguments or a JSON format, are processed in a
+        thread, so that they do not stall other streams. `permit` counts that thread against the tenant's
+        limit.
         """
         work = partial(self._build_all, sources, limits, cache_salt)
         chats = [source for source in sources if isinstance(source, Chat)]
@@ -146,7 +150,8 @@ class PromptBuilder:
     def _fewest_prompt_tokens(self, source: PromptSource, limits: LengthLimits | None) -> float:
         """Return a lower bound on a prompt's token count, without tokenizing the prompt.
 
-        Raises RequestError if the bound already exceeds the limit.
+        Raises RequestError if the bound already exceeds the context length (at least MAX_MEASURED_TOKENS) or,
+        without `limits`, the limit on counted tokens. Token ids are also checked to leave room for the reply.
         """
         length = self._length_check(source, limits)
         if isinstance(source, Chat):
@@ -244,7 +249,8 @@ class PromptBuilder:
     def _fewest_tokens(self, part: ImagePart) -> int:
         """Return a lower bound on an image's token count from its header, without decoding the pixels.
 
-        Both orientations are tried, because a PNG may store its rotation after the pixel data.
+        Both orientations are tried, because a PNG may store its rotation after the pixel data. Raises
+        RequestError if the image's `detail` is unknown.
         """
         if part.detail not in ("auto", "high", "original", "low"):
             raise _chat_error(f"It has `detail` {quoted(part.detail)}. Give auto, high or low.")

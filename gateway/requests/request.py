@@ -77,9 +77,11 @@ def _with_sampling_fields(cls: type[T]) -> type[T]:
 class GenerationRequest:
     """Holds a parsed request, in the form that every REST and gRPC API converts to.
 
-    The fields have the names and meanings of `GenerateRequest` in inference.proto. Each prompt gets `n`
+    Most fields have the names and meanings of `GenerateRequest` in inference.proto. Each prompt gets `n`
     choices. Every parameter in `daybreak_core.sampling_params` is a field, but only those that the gateway
-    itself acts on are listed here, for the type checker.
+    itself acts on are listed here, for the type checker. `max_tokens=None` means the rest of the context, and
+    `seed=None` a random seed. `logprobs=None` asks for no log-probabilities, and 0 for those of the generated
+    tokens alone.
     """
 
     prompts: Sequence[PromptSource]
@@ -120,9 +122,10 @@ def check_token_ids(name: str, token_ids: Collection[int], vocab_size: int) -> N
 
 
 def check_request(request: GenerationRequest, vocab_size: int) -> None:
-    """Run the checks that need no tokenizer, and raise RequestError if the request fails one.
+    """Check a request's numeric options and token ids, and raise RequestError if one is invalid.
 
     Checks numeric ranges, the ids in `stop_token_ids` and `logit_bias`, and the total number of outputs.
+    Prompts and chats are checked later, when they are built.
     """
     for name, (low, high) in RANGES.items():
         value = getattr(request, name)
@@ -160,7 +163,8 @@ def resolve_max_tokens(
     """Return the maximum number of tokens to generate after a prompt of `prompt_length` tokens.
 
     This is the request's `max_tokens`, or else the rest of the context. Raises RequestError if the prompt and
-    the reply do not fit, unless `clamp_max_tokens` allows lowering `max_tokens` to make them fit.
+    the reply do not fit, unless `clamp_max_tokens` allows lowering `max_tokens` to make them fit. Also raises
+    it if `min_tokens` exceeds the result.
     """
     room = max_model_len - prompt_length
     if clamp_max_tokens and (request.max_tokens or 0) > room:
@@ -184,8 +188,9 @@ def resolve_sampling(request: GenerationRequest, defaults: GenerationDefaults) -
     """Return a request's sampling parameters as a `Sampling` message, with every default filled in.
 
     A parameter that the request leaves out comes from the model's `defaults`, or else from the built-in
-    default in `daybreak_core.sampling_params`. The caller sets the `choice` index and `max_tokens` for each
-    of the request's outputs.
+    default in `daybreak_core.sampling_params`. A missing seed is chosen at random, and `top_p=0` becomes
+    `top_k=1`. The model's end-of-sequence tokens are added to the stop token ids, unless `ignore_eos` is set.
+    The caller sets the `choice` index and `max_tokens` for each of the request's outputs.
     """
     values: dict[str, Any] = {}
     for name, parameter in PARAMETERS.items():

@@ -64,7 +64,7 @@ class TextSource(Body):
 
 
 class DocumentBlock(Body):
-    """Holds a plain-text document. The model sees its title, context and text as paragraphs."""
+    """Holds a plain-text document. The model sees any title and context as paragraphs before the text."""
 
     type: Literal["document"]
     source: TextSource

@@ -47,7 +47,10 @@ class MessageToolChoice(Body):
 
 
 class Thinking(Body):
-    """Turns reasoning on or off, limits its tokens, and says whether the reply shows it."""
+    """Turns reasoning on or off, limits its tokens, and says whether the reply shows it.
+
+    The type `adaptive` leaves the decision to the request's other options, or else to the model's default.
+    """
 
     type: Literal["enabled", "disabled", "adaptive"]
     budget_tokens: int | None = None
@@ -64,7 +67,8 @@ class OutputConfig(FormatHolder):
 class MessageBody(GenerationBody):
     """Holds a /v1/messages request, which asks for the assistant's next message.
 
-    If the conversation ends with an assistant message, the model continues that message.
+    If the conversation ends with an assistant message, the model continues that message. A `max_tokens` that
+    is absent, or too large for the context, stands for the rest of the context.
     """
 
     unsupported: ClassVar[UnsupportedOptions] = {

@@ -105,10 +105,10 @@ def _content(block: OutputBlock) -> schemas.OutputContent:
 
 
 def _input(call: OutputBlock) -> Json:
-    """Return a tool call's arguments as an object, which this API requires.
+    """Return a tool call's arguments as an object, which this API requires. Empty arguments give `{}`.
 
     A truncated call is parsed as partial JSON, as Anthropic's client does with a stream. Arguments that are
-    not an object are returned as text under the key `INVALID_JSON`.
+    invalid JSON, or are not an object, are returned as text under the key `INVALID_JSON`.
     """
     with contextlib.suppress(ValueError):
         value = from_json(call.text or "{}", allow_partial=not call.is_complete, allow_inf_nan=False)

@@ -46,8 +46,8 @@ class ThinkingTokens(TypedDict):
 class MessageUsage(TypedDict):
     """Counts the tokens of a request and its reply.
 
-    The prompt's length is the sum of `input_tokens`, `cache_read_input_tokens` and
-    `cache_creation_input_tokens`.
+    The prompt's length is the sum of `input_tokens` and `cache_read_input_tokens`, which counts the tokens
+    found in the prefix cache. `cache_creation_input_tokens` is always 0.
     """
 
     input_tokens: int

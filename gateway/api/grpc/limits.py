@@ -88,7 +88,8 @@ def _check_message(
 
     `fields_left` is how many more fields the whole request may contain, and the return value is that number
     less the fields seen here. `counts` (the items so far in each repeated field) and `objects` (the nested
-    messages so far) are updated in place. Raises _InvalidFieldError for a bad field.
+    messages so far) are updated in place. Raises _InvalidFieldError for a field of the wrong type or size,
+    and DecodeError or IndexError for malformed bytes. Unknown fields are counted but not checked.
     """
     fields = _fields_of(descriptor)
     while at < end:

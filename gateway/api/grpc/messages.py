@@ -20,7 +20,11 @@ CHAT_FIELDS = (
 
 
 def read_request(request: pb.GenerateRequest, *, add_generation_prompt: bool = True) -> GenerationRequest:
-    """Convert a `GenerateRequest` to the gateway's request. Raises RequestError if it is invalid."""
+    """Convert a `GenerateRequest` to the gateway's request.
+
+    Raises RequestError if fields conflict or cannot be read. Value ranges and a chat's rules are checked
+    later. `add_generation_prompt` says whether a chat's prompt ends with the start of the assistant's turn.
+    """
     given: dict[str, Any] = {field.name: value for field, value in request.ListFields()}
     reader = JsonReader()
     prompts: list[PromptSource] = []

@@ -163,9 +163,9 @@ class _Inference:
         """Wrap one RPC: authenticate it, apply tenant limits, and map errors to gRPC statuses.
 
         The call and the bytes of its serialized request, `data`, count against the tenant's limits until the
-        block exits. Yields the `TenantPermit`, through which the call uses the tenant's threads. A failed
-        call gets an error code in its trailing metadata, so that a client can tell a server error from a
-        broken connection.
+        block exits. Yields the `TenantPermit`, through which the call uses the tenant's threads. A call that
+        fails with one of `EXPECTED_ERRORS` gets an error code in its trailing metadata, so that a client can
+        tell a server error from a broken connection.
         """
         caller = _identify(self._gateway, context.invocation_metadata())
         if caller is None:

@@ -51,8 +51,9 @@ def operator_routes(gateway: Gateway, settings: Settings) -> APIRouter:
     async def check_may_change(request: Request) -> None:
         """Guard the admin routes that change the deployment, on a gateway that has no API keys.
 
-        Raises HTTP 403 unless the client runs on this host, as root or as the user who runs the gateway. Does
-        nothing if the gateway has keys, since the admin key has then been checked.
+        Raises HTTP 403 unless the client runs on this host, as root or as the user who runs the gateway, and
+        sends no `X-Forwarded-For` header. Does nothing if the gateway has keys, since the admin key has then
+        been checked.
         """
         if not gateway.keyring.is_open:
             return

@@ -77,7 +77,11 @@ def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
             raise HTTPException(403, "This needs an admin key. Make one with `daybreak key --admin`.")
 
     async def open_request(request: Request) -> AsyncIterator[None]:
-        """Authenticate a request, and count it against its tenant's limits until the response is sent."""
+        """Authenticate a request, and count it against its tenant's limits until the response is sent.
+
+        Also checks that the caller may choose the revision that the headers name, if any. Stores `caller`,
+        `permit`, `chosen_revision` and the exit stack `after_response` in `request.state`, for the route.
+        """
         await check_key(request)
         state = request.state
         with contextlib.ExitStack() as state.after_response:
@@ -176,7 +180,8 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
     ) -> Response:
         """Continue an interrupted stream after the event that the `Last-Event-ID` header names.
 
-        `name` is the `id` of a chat completion or a completion that was requested with `resumable`.
+        `name` is the `id` of a chat completion or a completion that was requested with `resumable`. Without
+        the header, the stream is sent from its start.
         """
         permit, position = request.state.permit, StreamPosition.from_event_id(last_event_id)
         journal = await gateway.journals.find(permit.tenant.name, name.rpartition("-")[2])
@@ -267,7 +272,9 @@ def _chosen_workers(gateway: Gateway, request: Request) -> tuple[frozenset[str],
     """Return the worker ids that an admin's request asks to run on, and those workers' model revision.
 
     The ids come from an internal header, with which `daybreak verify` targets the workers that it tests.
-    Without the header, the set and the revision are both empty.
+    Without the header, the set and the revision are both empty. The revision is taken from any one of the
+    workers, with no check that they agree. Raises HTTP 403 if the caller is no admin, and NotFoundError for
+    an unknown id.
     """
     revision = ""
     workers = frozenset(request.headers.get(WORKERS_HEADER, "").split())
@@ -294,7 +301,10 @@ async def _parse(request: Request, data: bytes, kind: type[B], convert: Callable
 
 
 async def _in_thread(request: Request, work: Callable[[], T]) -> T:
-    """Run `work` in a thread, within the tenant's limit on threads. Cancel it if the client disconnects."""
+    """Run `work` in a thread, within the tenant's limit on threads, and return its result.
+
+    If the client disconnects, raises ClientLeft, and the work stops at its next `raise_if_cancelled`.
+    """
     permit: TenantPermit = request.state.permit
     async with while_connected(request.receive):
         return await permit.run(work)

@@ -97,7 +97,7 @@ def _bounded(schema: Any, field: str) -> Any:
 
 
 def _check_tag(name: str, value: Any) -> Any:
-    """Return `value`, or raise ValueError if its union discriminator `value[name]` is not a short string.
+    """Return `value`, or raise ValueError if it has a union discriminator `name` that is not a short string.
 
     Pydantic copies an unknown discriminator into its error message, which could otherwise be huge.
     """
@@ -110,8 +110,9 @@ def _check_tag(name: str, value: Any) -> Any:
 class Body(BaseModel):
     """Parses and validates one JSON object of a request.
 
-    Every field has a size limit from `gateway.requests.limits`. Null counts as absent, unknown fields are
-    ignored, and the fields in `unsupported` are rejected. Subclasses configure this with the class variables.
+    Each string, list and map field has a size limit, by default from `gateway.requests.limits`. A null field
+    takes its default, and unknown fields are ignored. A field in `unsupported` is rejected unless it is null
+    or has one of the values listed there. Subclasses configure this with the class variables.
     """
 
     model_config = ConfigDict(strict=True)
@@ -166,10 +167,12 @@ class Body(BaseModel):
 
     @classmethod
     def _prevalidator(cls) -> Callable[[Any, core_schema.ValidationInfo], Any]:
-        """Return the function that checks a raw JSON object and drops its nulls before pydantic validates it.
+        """Return the function that checks a raw JSON object before pydantic validates its fields.
 
-        The function rejects too many keys, unsupported options and missing text. It runs for every message
-        and content part of a chat, so its usual path avoids Python loops over the keys.
+        The function counts the object towards MAX_OBJECTS, and rejects too many keys, unsupported options and
+        missing text. It returns the object without its null fields, and with whole floats turned into ints.
+        It runs for every message and content part of a chat, so its usual path avoids Python loops over the
+        keys.
         """
         unsupported = cls.unsupported_options()
         suspect_keys = frozenset((*unsupported, *cls.other_names))
@@ -233,9 +236,10 @@ def _first_error(error: ValidationError) -> tuple[str, str]:
 
 
 def _normalized(values: dict[str, Any]) -> dict[str, Any]:
-    """Return a copy of `values` with nulls dropped, and whole floats such as 2.0 turned into ints.
+    """Return a copy of `values` without its null fields, and with whole floats such as 2.0 turned into ints.
 
-    JSON Schema counts 2.0 as an integer, but pydantic's strict mode does not.
+    Nested values, and floats of magnitude 2**53 or more, are left as they are. JSON Schema counts 2.0 as an
+    integer, but pydantic's strict mode does not.
     """
     return {
         name: int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
@@ -247,7 +251,8 @@ def _normalized(values: dict[str, Any]) -> dict[str, Any]:
 def _mistaken_text_field(values: dict[str, Any]) -> str | None:
     """Return the key under which the client seems to have misplaced a message's text, or None.
 
-    This is the first non-empty key of `values` that other APIs use for text, such as "parts" or "value".
+    This is the first key of `values` that has a non-empty value and that other APIs use for text, such as
+    "parts" or "value". A "parts" list whose items are all empty does not count.
     """
     for name, value in values.items():
         if name in MISTAKEN_TEXT_FIELDS and value not in _EMPTY:
@@ -267,9 +272,10 @@ def _is_empty_part(part: object) -> bool:
 def _repeats(value: object, values: dict[str, Any], path: str) -> bool:
     """Return whether `value` is a duplicate of the field at the dotted `path` in the object `values`.
 
-    A client may send one option under two names, which is accepted if the two agree. If one is a dict and the
-    other is JSON text, they are not compared, since the text could be costly to parse. `value` then counts as
-    a duplicate, unless the field is empty and `value` is not.
+    A client may send one option under two names, which is accepted if the two agree, or if the field is a
+    list of just `value`. If one is a dict and the other is JSON text, they are not compared, since the text
+    could be costly to parse. `value` then counts as a duplicate, unless the field is empty and `value` is
+    not.
     """
     original: object = values
     for name in path.split("."):

@@ -14,8 +14,9 @@ DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 class BrowserGuard:
     """Blocks requests that other sites' web pages send through a browser. This is ASGI middleware.
 
-    Answers 403 if the `Origin` header is neither this server's own nor in --allowed-origins. A gateway with
-    no API keys also answers 403 to an unknown `Host` header, to prevent DNS rebinding.
+    Answers 403 if a request has an `Origin` header that is neither this server's own nor in
+    --allowed-origins. A gateway with no API keys also answers 403 to an unknown `Host` header, to prevent DNS
+    rebinding.
 
     CORS headers are not enough. They only hide the response, and a form or a `text/plain` POST is sent with
     no preflight request.

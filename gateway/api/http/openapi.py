@@ -116,7 +116,10 @@ class _BodySchemaGenerator(GenerateJsonSchema):
 
 
 def document(app: FastAPI) -> Json:
-    """Return the OpenAPI document of the app's public routes. Admin and console routes are left out."""
+    """Return the OpenAPI document of the app's public routes.
+
+    The /admin routes, the console and /openapi.json itself are left out. /metrics is included.
+    """
     kinds: list[Any] = [ErrorReply, AnthropicErrorReply]
     kinds += [kind for each in OPERATIONS.values() for kind in (each.body, each.reply) if kind]
     _, schemas = TypeAdapter.json_schemas(

@@ -90,9 +90,10 @@ class GenerationBody(SamplingFields):
 
     @property
     def session(self) -> str:
-        """Return the session id, which routing uses to keep requests with a shared prefix on one worker.
+        """Return the session id, with which routing tries to keep related requests on one worker.
 
-        The id is `prompt_cache_key`, or else `user`, or else `metadata.user_id`. It is "" if none is set.
+        The id is `prompt_cache_key`, or else `user`, or else `metadata.user_id`. It is cut to
+        MAX_SESSION_LENGTH characters, and is "" if none is set.
         """
         user_id = self.metadata.get("user_id")
         session = self.prompt_cache_key or self.user or (user_id if isinstance(user_id, str | int) else "")
@@ -109,17 +110,26 @@ class GenerationBody(SamplingFields):
         return {name: neutral for name, neutral in known.items() if name not in cls.model_fields}
 
     def sampling_values(self) -> dict[str, Any]:
-        """Return the sampling parameters that all REST APIs share, such as temperature, by name."""
+        """Return the sampling parameters that all REST APIs share, such as temperature, by name.
+
+        The values are as the client gave them. None stands for one that the gateway fills in later, such as a
+        model's default. `logit_bias` and `stop_token_ids` are not included.
+        """
         return {name: getattr(self, name) for name in _COMMON_PARAMETERS}
 
     @abstractmethod
     def to_request(self) -> GenerationRequest:
-        """Convert the body to the request that the gateway runs. Raises RequestError if it is invalid."""
+        """Convert the body to the request that the gateway runs.
+
+        Raises RequestError if fields conflict or cannot be read. Most value ranges are checked later.
+        """
 
     def _build_request(self, **api_fields: Any) -> GenerationRequest:
         """Build a `GenerationRequest` from the options that all REST APIs share, plus `api_fields`.
 
         `api_fields` are the fields that each API converts in its own way, such as `prompts`.
+        `do_sample=False` sets the temperature to 0. A schema that was sent as text is parsed. Raises
+        RequestError for an invalid `logit_bias` key, `timeout` or schema.
         """
         for key in self.logit_bias:
             if not _TOKEN_ID.fullmatch(key):
@@ -146,7 +156,8 @@ class GenerationBody(SamplingFields):
 def only_tool_types(*kinds: str | None) -> BeforeValidator:
     """Return a pydantic annotation that rejects a tool whose `type` is not one of `kinds`.
 
-    The error message advises the client to use the type `kinds[0]`.
+    None among `kinds` allows a tool that has no `type`. The error message advises the client to use the type
+    `kinds[0]`.
     """
 
     def check(tool: object) -> object:
@@ -167,7 +178,10 @@ def function_tool(name: str, description: str | None, parameters: Json | None, s
 
 
 def merge_assistant_messages(messages: Iterable[Message]) -> list[Message]:
-    """Merge consecutive assistant messages, since reasoning, text and calls form a single turn."""
+    """Return `messages` with each run of consecutive assistant messages merged into one turn.
+
+    The turn has the run's reasoning, content parts and tool calls, but no `name`.
+    """
     turns: list[Message] = []
     for role, group in groupby(messages, lambda message: message.role):
         run = list(group)

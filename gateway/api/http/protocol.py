@@ -101,8 +101,8 @@ class HttpProtocol(HttpToolsProtocol):
     def _parse(self, data: bytes) -> bytes:
         """Feed `data` to the HTTP parser, and return any bytes that must be parsed again.
 
-        The result is empty unless the request has an `Upgrade` header. In that case the result is the same
-        request without that header.
+        The result is empty unless the request has an `Upgrade` header. In that case the result is the
+        request's line and headers, without that header, followed by the rest of `data`.
         """
         try:
             self.parser.feed_data(data)

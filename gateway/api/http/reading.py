@@ -11,7 +11,9 @@ from gateway.requests.limits import MAX_REQUEST_BYTES
 async def read_body(request: Request, permit: TenantPermit | None) -> bytes:
     """Read and return the whole body of an HTTP request. Raises HTTP 413 if the body is too large.
 
-    If `permit` is given, the bytes also count against the limit on all open requests of the same tenant.
+    Raises HTTP 400 if the client disconnects first. If `permit` is given, the bytes also count against the
+    tenant's limit on the total size of its open requests, and a large request that exceeds it raises
+    OverloadedError.
     """
     too_large = HTTPException(
         413, f"The body is over {MAX_REQUEST_BYTES >> 20} MiB. Send less, or smaller images."

@@ -131,8 +131,8 @@ class BlockReply(ReplyFormat[B]):
     ) -> Iterator[Json]:
         """Append the text `piece` to the reply's last content block, and yield the matching stream events.
 
-        A new block is started first if `kind` differs from the last block's, or if `call_id` is set.
-        `call_id` and the function's `name` are given only with the first piece of a tool call.
+        If `kind` differs from the last block's, or if `call_id` is set, that block is first closed and a new
+        one started. `call_id` and the function's `name` are given only with the first piece of a tool call.
         """
         if call_id or not self._blocks or self._blocks[-1].kind != kind:
             yield from self._close_block(is_complete=True)
@@ -143,9 +143,9 @@ class BlockReply(ReplyFormat[B]):
             yield self._delta_event(self._blocks[-1], piece)
 
     def _close_block(self, is_complete: bool) -> Iterator[Json]:
-        """Yield the stream events that end the reply's last content block, if there is one.
+        """Close the reply's last content block, if there is one, and yield the stream events that end it.
 
-        `is_complete` is false if the token limit cut the block off.
+        `is_complete` is stored on the block, and is false if the token limit cut the block off.
         """
         if self._blocks:
             self._blocks[-1].is_complete = is_complete

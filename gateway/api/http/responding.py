@@ -1,7 +1,7 @@
 """Runs a parsed generation request for a REST route, and returns its reply or its event stream.
 
-Until the status line is sent, errors are raised to the application's exception handler. After that, they
-become the stream's last event.
+Until the status line is sent, errors are raised to the application's exception handler. After that, an
+expected error ends the stream with an error event, and an unexpected one breaks the connection.
 """
 
 import asyncio
@@ -84,7 +84,8 @@ async def respond(
     """Run a generation request, and return an HTTP response with the whole reply or with an event stream.
 
     A stream is returned only after the first token or prefill progress has arrived, so that an early failure
-    still gets an HTTP error status.
+    still gets an HTTP error status. `context` is entered here, and closed when generation ends or the client
+    disconnects.
     """
     request.state.field_names = body.names
     request.state.after_response.callback(context.cancel)  # In case the stream's events are never iterated.
@@ -115,8 +116,8 @@ async def _events(
 ) -> AsyncGenerator[str, None]:
     """Yield the server-sent events of a streamed reply until generation ends, and then close `context`.
 
-    `deltas` is the first batch of output, which the caller has already read from `generation`. An expected
-    error is sent as the last event.
+    `deltas` is the first batch of output, which the caller has already read from `generation`. An error in
+    `EXPECTED_ERRORS` is recorded, and ends the stream with the API's error events. Any other is raised.
     """
     try:
         with context:

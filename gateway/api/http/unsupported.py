@@ -104,8 +104,8 @@ OPTIONS_OF_OTHER_APIS: UnsupportedOptions = {
 def other_names_of_options(names: Mapping[str, str]) -> dict[str, str]:
     """Map other servers' option names, such as `max_new_tokens`, to the names that one REST API expects.
 
-    Error messages use the result to suggest the right name. `names` maps the gateway's field names to that
-    API's names, where the two differ.
+    The result serves as `Body.other_names`, which rejects those options with an error that suggests the right
+    name. `names` maps the gateway's field names to that API's names, where the two differ.
     """
     others = {
         **dict.fromkeys(("random_seed", "sampling_seed"), "seed"),

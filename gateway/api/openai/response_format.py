@@ -33,7 +33,8 @@ class NamedSchema(Body):
 class ResponseFormat(Body):
     """Asks for plain text, any JSON object, or JSON that matches a schema.
 
-    The type `json_schema` needs a schema, in either `json_schema.schema` or `schema`.
+    The type `json_schema` needs a schema, in either `json_schema.schema` or `schema`. A schema that is given
+    with the type `json_object` is enforced too.
     """
 
     unsupported: ClassVar[UnsupportedOptions] = dict.fromkeys(
@@ -52,7 +53,9 @@ class ResponseFormat(Body):
     def to_format(self, param: str) -> OutputFormat | None:
         """Return the requested structured output format, or None for plain text.
 
-        `param` is this object's path in the request, such as "response_format", for error messages.
+        `param` is this object's path in the request, such as "response_format", for error messages. Raises
+        RequestError for two different schemas, for the type `text` with a schema, and for the type
+        `json_schema` without one.
         """
         schema = self.json_schema.value if self.json_schema else self.value
         if self.value not in (None, schema):
@@ -103,7 +106,10 @@ _STRUCTURED_KEYS = frozenset((
 
 
 def _reject_unknown_constraints(values: object) -> object:
-    """Reject an unknown key of `structured_outputs`, since ignoring it would drop a constraint."""
+    """Return the raw `structured_outputs` object, or raise RequestError if it has an unknown key.
+
+    Ignoring such a key would drop a constraint. One whose value is null or false is accepted.
+    """
     if isinstance(values, dict) and len(values) <= MAX_KEYS:
         for name, value in values.items():
             if name not in _STRUCTURED_KEYS and value is not None and value is not False:
@@ -115,7 +121,7 @@ def _reject_unknown_constraints(values: object) -> object:
 
 
 class FormatFields(Body):
-    """Holds every field that can ask for structured output. A request may use at most one of them."""
+    """Holds the structured output fields of a completion or a chat completion. At most one may be used."""
 
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: Annotated[StructuredOutputs, BeforeValidator(_reject_unknown_constraints)] = (

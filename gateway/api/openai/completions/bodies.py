@@ -32,14 +32,22 @@ Prompts = Annotated[list[str | list[int]], Field(max_length=MAX_CHOICES)]
 
 
 class StreamOptions(Body):
-    """Asks for token usage in a stream: in a final chunk, or in every chunk with `continuous_usage_stats`."""
+    """Asks for token usage in a stream.
+
+    `include_usage` adds a final chunk with the totals. `continuous_usage_stats` adds the counts so far to
+    every chunk of output.
+    """
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
 class ChoicesBody(GenerationBody, FormatFields):
-    """Holds the request options that /v1/chat/completions and /v1/completions share."""
+    """Holds the request options that /v1/chat/completions and /v1/completions share.
+
+    If both `max_tokens` and `max_completion_tokens` are given, the lower one applies. With neither, a reply
+    may fill the rest of the context.
+    """
 
     max_tokens: MaxTokens = None
     max_completion_tokens: MaxTokens = None

@@ -183,7 +183,8 @@ class ChatToolChoice(Body):
     def mode_and_names(self) -> tuple[ToolChoice, list[str] | None]:
         """Return the tool choice mode (auto, none or required) and the names of the tools that may be called.
 
-        The names are None if every tool may be called.
+        The names are None if the choice names no tools, so that the mode applies to all of them. Raises
+        RequestError if the field that `type` needs is missing.
         """
         match self.type, self.function, self.allowed_tools:
             case "auto" | "none" | "required" as mode, _, _:

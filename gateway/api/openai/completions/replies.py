@@ -125,8 +125,9 @@ class ChoicesReply(ReplyFormat[B]):
         """Split a delta into up to three streamed chunks, and yield the `choices` entry of each.
 
         The role, the content and the finish reason go in separate chunks, because many clients read content
-        only from chunks that have neither a role nor a finish reason. The stream's position, `self._sent`, is
-        advanced before each yield, so that resuming from a chunk's event id continues after that chunk.
+        only from chunks that have neither a role nor a finish reason. A resumed stream skips the chunks that
+        the client already has. The stream's position, `self._sent`, is advanced before each yield, so that
+        resuming from a chunk's event id continues after that chunk.
         """
         sent, index = self._sent, delta.index
         if self.sends_role and delta.offset == 0 and index not in sent.role_only | sent.reason_missing:
@@ -174,7 +175,7 @@ class ChoicesReply(ReplyFormat[B]):
         """Return the text that stands for a token in log-probabilities.
 
         A token that is not valid UTF-8 on its own is shown as escaped bytes, and an empty token by its id, so
-        that different tokens get different texts.
+        that such tokens do not collide as keys of `top_logprobs`.
         """
         if token_id not in self._token_texts:
             data = self._tokenizer.token_bytes(token_id)
@@ -323,7 +324,10 @@ class CompletionReply(ChoicesReply[CompletionBody]):
         return self._prompt_text(delta.index) + delta.text if self._echoes(delta) else delta.text
 
     def _logprobs(self, delta: Delta) -> schemas.CompletionLogprobs:
-        """Return the `logprobs` object for a delta's tokens. An echoed prompt's tokens are listed first."""
+        """Return the `logprobs` object for a delta's tokens. An echoed prompt's tokens are listed first.
+
+        This advances the choice's text offset, so call it once for each delta, in order.
+        """
         if delta.index not in self._text_offsets:
             start = len(self._prompt_text(delta.index)) if self._echo else 0
             tracker = _TextOffsets(self._generation.revision.detokenizer(), start)
@@ -373,7 +377,7 @@ class CompletionReply(ChoicesReply[CompletionBody]):
         return self._prompt_columns[number]
 
     def _prompt_text(self, index: int) -> str:
-        """Return the text of the prompt that the choice `index` continues."""
+        """Return the text of the prompt that the choice `index` continues. Token ids are decoded."""
         request = self._generation.request
         if (number := index // request.n) not in self._prompt_texts:
             source, token_ids = request.prompts[number], self._generation.choices[index].prompt.token_ids

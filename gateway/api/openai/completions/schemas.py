@@ -188,7 +188,7 @@ ChunkChoice = ChatChunkChoice | CompletionChunkChoice
 
 
 class StreamChunk(CommonFields):
-    """Holds one chunk of a streamed completion or chat completion. A chunk has output for one choice."""
+    """Holds one chunk of a streamed completion or chat completion. It covers at most one choice."""
 
     object: str
     choices: list[ChunkChoice]

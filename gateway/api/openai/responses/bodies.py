@@ -134,7 +134,11 @@ class CallOutputItem(Body):
 
 
 def _with_type(item: Any) -> Any:
-    """Fill in an input item's missing `type`, and reject references to stored items."""
+    """Return a raw input item with a missing `type` set to "message".
+
+    Raises RequestError for a reference to a stored item, which includes an item with an `id` but no `type` or
+    `role`.
+    """
     if not isinstance(item, dict):
         return item
     kind = item.get("type") or ("item_reference" if "id" in item and "role" not in item else "message")
@@ -205,7 +209,8 @@ class ResponseToolChoice(Body):
     def mode_and_names(self) -> tuple[ToolChoice, list[str] | None]:
         """Return the tool choice mode (auto, none or required) and the names of the tools that may be called.
 
-        The names are None if every tool may be called.
+        The names are None if the choice names no tools, so that the mode applies to all of them. Raises
+        RequestError if the type is `function` and `name` is missing.
         """
         if self.type == "allowed_tools":
             return self.mode, [tool.name for tool in self.tools]
@@ -298,7 +303,8 @@ class ResponseBody(GenerationBody):
         """Yield each of the request's functions as a tool definition in the chat completions format.
 
         A function inside a namespace tool is named NAMESPACE.NAME, and the namespace's description is put
-        before its own.
+        before its own. Raises RequestError if those repeated names and descriptions exceed MAX_NAMESPACE_TEXT
+        characters in all.
         """
         namespaces = (tool for tool in self.tools if isinstance(tool, NamespaceTool))
         copied = sum((len(each.name) + len(each.description)) * len(each.tools) for each in namespaces)
