@@ -96,7 +96,7 @@ class RequestContext:
 
     @property
     def deadline(self) -> float | None:
-        """The monotonic time at which the client's timeout expires, if it gave one."""
+        """The monotonic time at which the client's timeout expires, or None if it gave no timeout."""
         return None if self.timeout is None else self.arrival + self.timeout
 
     @contextlib.asynccontextmanager

@@ -57,7 +57,9 @@ class Gateway:
     async def generate(self, context: RequestContext) -> Generation:
         """Admit and prepare a request, start generating in the background, and return its output stream.
 
-        Call this inside `with context:`. The work goes on until the reply is complete or the context closes.
+        Raises if the request is invalid or is not admitted. Errors during generation are raised by the stream
+        instead. Call this inside `with context:`. The work goes on until the reply is complete or the context
+        closes.
         """
         request, trace = context.request, context.trace
         recording = trace.recording(self.node.tracing.tracer, request, context.tenant.name, context.journal)
@@ -80,8 +82,9 @@ class Gateway:
     async def _prepare(self, context: RequestContext, revision: Revision) -> Generation:
         """Validate, admit and tokenize the request for one model revision, and return its output stream.
 
-        Generation has not started yet. If this raises, nothing stays acquired, so the caller can try another
-        revision.
+        The tenant's quotas are charged and a resumed stream's saved tokens are replayed, but generation is
+        not started. What is acquired here is released when `context` closes. If this raises, nothing stays
+        acquired, so the caller can try another revision.
         """
         context.trace.record_model(revision.model.name, revision.name)
         check_request(context.request, revision.model.architecture.vocab_size)
@@ -104,7 +107,8 @@ class Gateway:
     async def _resolve_inputs(self, context: RequestContext, revision: Revision) -> GenerationRequest:
         """Return the request with its image URLs downloaded, and with the date for its chat template set.
 
-        A resumed stream gets the seed and the date of the original request.
+        Images are downloaded only if the revision accepts images. A resumed stream gets the seed and the date
+        of the original request.
         """
         request = context.request
         if context.journal and context.is_resumed:
@@ -119,7 +123,12 @@ class Gateway:
     async def _make_choices(
         self, context: RequestContext, request: GenerationRequest, revision: Revision
     ) -> list[Choice]:
-        """Tokenize the request's prompts, and return `n` choices for each of them."""
+        """Tokenize the request's prompts, and return `n` choices for each of them.
+
+        Raises RequestError if a prompt is banned for crashing workers. If there are several tenants, a
+        negative (urgent) priority becomes 0. A resumable stream's inputs are recorded in its journal, or
+        checked against the journal if the stream is being resumed.
+        """
         inputs, permit = revision.inputs, context.permit
         max_model_len = context.max_model_len or revision.max_model_len
         limits = length_limits(request, max_model_len, context.clamp_max_tokens)
@@ -147,7 +156,11 @@ class Gateway:
                     return generation.fail(error)
 
     async def tokenize(self, context: RequestContext) -> tuple[Revision, Prompt]:
-        """Tokenize a one-prompt request as `generate` would. Return the revision used, and the prompt."""
+        """Tokenize a one-prompt request without generating. Return the revision used, and the prompt.
+
+        The revision is the one that an admin chose, or else the stable one, even during a rollout. Unlike
+        `generate`, this does not check the prompt against the context length.
+        """
         revision = await self.catalog.resolve(context.request.model, context.chosen_revision)
         request = await self._resolve_inputs(context, revision)
         (prompt,) = await revision.inputs.render(request, context.permit)
@@ -166,8 +179,9 @@ class Gateway:
     def drain(self) -> bool:
         """Advance a graceful shutdown, and return True once no request is left running.
 
-        This is called repeatedly during the shutdown. If another gateway is ready, resumable streams are
-        ended, so that their clients resume them on that gateway. All other requests are left to finish.
+        This is called repeatedly during the shutdown. If another gateway is ready and Redis is reachable,
+        resumable streams are failed with a "shutting down" error, so that their clients resume them on that
+        gateway. All other requests are left to finish.
         """
         if any(member.id != self.node.id for member in self.node.members.ready("gateway")):
             for generation in self._running:

@@ -17,7 +17,10 @@ class ForbiddenError(RequestError):
 
 
 class ServingError(Exception):
-    """Reports that a valid request could not be served. `code` is the error code that the client sees."""
+    """Reports that a valid request could not be served. `code` is the error code that the client sees.
+
+    With None, the error has no code of its own.
+    """
 
     def __init__(self, message: str, code: str | None = None) -> None:
         super().__init__(message)
@@ -29,7 +32,10 @@ class UnavailableError(ServingError):
 
 
 class OverloadedError(ServingError):
-    """Rejects a request that is over one of its tenant's limits, with the seconds to wait before a retry."""
+    """Rejects a request that is over one of its tenant's limits, with the seconds to wait before a retry.
+
+    `retry_after` holds those seconds. The APIs answer with HTTP 429 or RESOURCE_EXHAUSTED.
+    """
 
     def __init__(self, message: str, code: str, retry_after: float) -> None:
         super().__init__(message, code)
@@ -73,7 +79,7 @@ _STATUSES: dict[type, Status] = {
 
 
 def status_of(error: Exception) -> Status:
-    """Return the status codes with which the APIs answer an error."""
+    """Return the HTTP and gRPC status codes for an error: 500 and INTERNAL if its type has no others."""
     return next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
 
 

@@ -37,7 +37,11 @@ class RequestRunner:
             self._dispatcher.release()
 
     async def _run_choice(self, choice: Choice) -> None:
-        """Generate one choice to its end. It queues again whenever it is preempted or paused."""
+        """Generate one choice to its end, passing the workers' updates to the request's output stream.
+
+        The choice gives up its running slot, and later queues again, whenever it is preempted, is paused, or
+        has to wait for a vision service.
+        """
         context, generation, revision = self._context, self._generation, self._revision
         while generation.is_unfinished(choice):
             try:
@@ -67,7 +71,8 @@ class RequestRunner:
         """Make sure that only one of a prompt's `n` choices asks the workers for the prompt logprobs.
 
         The other choices share the result, and wait to enter the block until the asking choice has its first
-        token. If that choice is interrupted earlier, one of the others asks instead.
+        token. If that choice is interrupted earlier, one of the others asks instead. No choice waits if
+        prompt logprobs were not requested, or are already complete.
         """
         prompt_index = choice.index // self._generation.request.n
         while fetched := self._fetching_logprobs.get(prompt_index):

@@ -40,7 +40,9 @@ GRACE_SECONDS = 1
 async def serve(settings: Settings, drain_signal: DrainSignal | None = None) -> None:
     """Run a gateway's REST and gRPC servers until cancelled, or until a graceful shutdown has finished.
 
-    `drain_signal` is what requests the graceful shutdown. Both ports are bound before the model is read.
+    `drain_signal` is what requests the graceful shutdown. Requests that are still running at the end fail
+    with a "shutting down" error. If other hosts can reach the gateway and it has no API key, it uses a
+    generated one, unless `--insecure` is given. Both ports are bound before the model is read.
     """
     _allow_many_connections()
     async with contextlib.AsyncExitStack() as stack:
@@ -93,7 +95,10 @@ async def serve(settings: Settings, drain_signal: DrainSignal | None = None) -> 
 
 
 def _allow_many_connections() -> None:
-    """Raise the limit on open files. The usual 1,024 would run out long before the queue is full."""
+    """Raise the process's soft limit on open files to 65,536, or as near as the hard limit allows.
+
+    The usual 1,024 would run out long before the queue is full. A failure is ignored.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))

@@ -43,9 +43,10 @@ class Admission:
     def open_request(self, tenant: Tenant) -> contextlib.AbstractContextManager[TenantPermit]:
         """Return a context manager that counts one open request of the tenant while its block runs.
 
-        Raises OverloadedError if the tenant has too many open. This limit covers the requests that no queue
-        sees: those being uploaded or tokenized, and those whose replies are left unread. The context manager
-        yields the object through which the request uses its tenant's threads and memory.
+        Raises OverloadedError if the tenant has too many open. The limit grows with the revisions' running
+        slots and queue limits. It also covers the requests that no queue sees: those being uploaded or
+        tokenized, and those whose replies are left unread. The context manager yields the object through
+        which the request uses its tenant's threads and memory.
         """
         # Urgent requests can make a queue twice as long as its limit.
         capacity = sum(each.router.num_slots + 2 * self._max_queued for each in self._catalog.revisions())
@@ -57,8 +58,9 @@ class Admission:
     def queue_space(self, context: RequestContext, revision: Revision) -> Iterator[None]:
         """Reserve a place in the tenant's queue for each of the request's outputs while the block runs.
 
-        Raises OverloadedError if the queue is full. If there is any room, all outputs get places, even beyond
-        the limit, since a request with a large `n` might otherwise never be admitted.
+        The places are stored in `context.queue_entries`. Raises OverloadedError if the queue is full. If
+        there is any room, all outputs get places, even beyond the limit, since a request with a large `n`
+        might otherwise never be admitted.
         """
         queue, tenant, request = revision.queue, context.tenant, context.request
         if queue.is_full(tenant, request.priority):
@@ -74,10 +76,12 @@ class Admission:
             queue.leave(*entries)
 
     async def charge_quota(self, context: RequestContext, generation: Generation) -> QuotaMeter:
-        """Charge the prompt tokens and the expected reply tokens to the tenant's per-minute quotas.
+        """Charge the request, its prompt tokens and its expected reply tokens to the tenant's quotas.
 
-        Raises OverloadedError if a quota lacks room, except for a resumed stream, which was admitted before.
-        The returned meter goes on charging as the reply grows, and must be closed when the request ends.
+        A resumable stream's stored bytes are charged too. If a quota lacks room, this charges nothing and
+        raises OverloadedError. A resumed stream paid when it began, so it is neither charged here nor
+        rejected. The returned meter goes on charging as the reply grows, and must be closed when the request
+        ends.
         """
         meter = QuotaMeter(self._quotas, context.tenant, generation, is_resumed=context.is_resumed)
         if not context.is_resumed:

@@ -18,7 +18,9 @@ RECHECK_SECONDS = 1.0
 class QuotaMeter:
     """Charges one request's reply tokens to its tenant's quota shortly before they are generated.
 
-    The request is paused while the tenant is over its quota.
+    Whenever the reply outgrows what was paid for, the meter charges for more. If that leaves the tenant over
+    its token quota, the request is paused until the quota has refilled enough. Constructing a meter charges
+    nothing: the caller charges `initial_cost` for a new request.
     """
 
     def __init__(self, quotas: Quotas, tenant: Tenant, generation: Generation, *, is_resumed: bool) -> None:
@@ -59,8 +61,8 @@ class QuotaMeter:
     async def _meter(self, quota: int, allowed_overdraft: int) -> None:
         """Charge for more tokens whenever the reply outgrows what was charged, and pause it while over quota.
 
-        `quota` is the tenant's tokens per minute. The request is paused only while the tenant is more than
-        `allowed_overdraft` tokens over that quota.
+        `quota` is the tenant's tokens per minute. The quota is checked after each charge, and the request is
+        then paused while the tenant is more than `allowed_overdraft` tokens over that quota.
         """
         generation, quotas, tenant = self._generation, self._quotas, self._tenant
         while True:
@@ -94,6 +96,9 @@ class QuotaMeter:
 
 
 def _top_up(choice: Choice) -> int:
-    """Return how many of the choice's future tokens to charge next, up to TOP_UP_TOKENS."""
+    """Return how many of the choice's future tokens to charge next, up to TOP_UP_TOKENS.
+
+    The result is 0 for a choice that has finished, and never takes the choice past its `max_tokens`.
+    """
     left = 0 if choice.finish_reason else choice.sampling.max_tokens - len(choice.token_ids)
     return min(left, TOP_UP_TOKENS)

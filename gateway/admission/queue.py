@@ -3,7 +3,8 @@
 Each entry is a choice, one of a request's `n` outputs. The workers have one running slot for each sequence
 that they can run at once. Each tenant has a queue of its own, and the slots are divided among tenants in
 proportion to their shares, which are weights from the key file. Within a tenant, choices run in order of
-priority and then of arrival. A lower priority number is more urgent.
+priority and then of arrival, except that one that has waited for AGING_SECONDS may go first. A lower priority
+number is more urgent.
 
 A waiting choice holds nothing on any worker. Preemption costs little too: the choice keeps its tokens, its KV
 blocks stay cached, and it goes on later as it would after a worker failure.
@@ -46,7 +47,7 @@ class Capacity(Protocol):
 
     @property
     def kv_is_full(self) -> bool:
-        """Whether the KV cache of every decode worker is above its watermark."""
+        """Whether the KV cache of every decode worker in use is above its watermark. False with none."""
 
 
 @dataclass(eq=False)
@@ -104,7 +105,9 @@ class FairQueue:
     def is_full(self, tenant: Tenant, priority: int) -> bool:
         """Return whether the tenant's queue has no room for a request of this priority.
 
-        When the queue is full of less urgent choices, a request may still join, up to twice the limit.
+        The limit is `max_queued` choices, waiting or reserved, plus the running slots that are free. Up to
+        `max_queued` less urgent waiting choices are not counted, so urgent requests can make the queue twice
+        as long as its limit.
         """
         queue = self._queues.get(tenant.name) or _TenantQueue()
         free = max(self._capacity.num_slots - self._num_running, 0) if self._has_free_slot() else 0
@@ -113,7 +116,11 @@ class FairQueue:
         return ahead + behind + len(queue.reserved) >= self._max_queued + free
 
     def retry_after(self, tenant: Tenant) -> float:
-        """Return the seconds that a rejected client should wait: about the time to serve half the queue."""
+        """Return the seconds that a rejected client of this tenant should wait before it tries again.
+
+        This is half the time that the tenant's first waiting choice has waited so far, kept between 1 and
+        MAX_RETRY_AFTER_SECONDS.
+        """
         queue = self._queues.get(tenant.name)
         waited = self._clock() - queue.waiting[0].waiting_since if queue and queue.waiting else 0
         return min(max(waited / 2, 1), MAX_RETRY_AFTER_SECONDS)
@@ -127,9 +134,9 @@ class FairQueue:
             self._queue_of(entry.tenant).reserved.add(entry)
 
     def join(self, entry: QueueEntry) -> None:
-        """Add an entry to its tenant's waiting list.
+        """Add an entry to its tenant's waiting list, ending any reservation, and run `schedule`.
 
-        `entry.has_slot` is set when the entry may run, which can be at once.
+        `entry.has_slot` is set when the entry may run. That can be at once, and can preempt another entry.
         """
         queue = self._queue_of(entry.tenant)
         queue.reserved.discard(entry)
@@ -157,8 +164,11 @@ class FairQueue:
     def schedule(self) -> None:
         """Start waiting entries while the workers have room, then preempt for fairness or priority.
 
-        The next slot goes to the tenant that runs the fewest sequences relative to its fair-share weight.
-        Within that tenant it goes to the most urgent entry, unless another has waited for AGING_SECONDS.
+        The next slot goes to the tenant that runs the fewest sequences relative to its fair-share weight, and
+        on a tie to the one that got a slot longest ago. Within that tenant it goes to the most urgent entry,
+        unless another has waited for AGING_SECONDS.
+
+        While entries are left waiting, a timer repeats this call every SCHEDULE_SECONDS.
         """
         while queues := [queue for queue in self._queues.values() if queue.waiting]:
             queues.sort(key=lambda queue: (queue.load(), queue.last_started_at))
@@ -195,9 +205,11 @@ class FairQueue:
     def _preempt_for(self, queue: _TenantQueue) -> bool:
         """Try to preempt a running entry for this tenant's first waiting one, and return whether it worked.
 
-        The victim belongs to the tenant that is furthest above its fair share, or is a less urgent entry of
-        the same tenant. Priorities are never compared across tenants, so a tenant cannot get more slots by
-        claiming urgency.
+        On success, the waiting entry gets the victim's slot. Once it has waited for FAIRNESS_SECONDS, the
+        victim is the least urgent entry of the tenant furthest above its fair share, provided that this
+        tenant would not overtake that one. Otherwise the victim is a less urgent entry of the same tenant
+        that did not get its slot by aging. Priorities are never compared across tenants, so a tenant cannot
+        get more slots by claiming urgency.
         """
         first = queue.waiting[0]
         richest = max(self._queues.values(), key=lambda other: other.load(-1))

@@ -97,7 +97,8 @@ class Quotas:
     async def take(self, tenant: Tenant, cost: QuotaCost) -> None:
         """Charge the whole cost, or charge nothing and raise OverloadedError if any quota lacks room.
 
-        Redis is not called if the tenant has no quota on any part of the cost.
+        A cost that is larger than a whole quota is accepted when that quota is entirely unused, and overdraws
+        it. Redis is not called if the tenant has no quota on any part of the cost.
         """
         charges = self._charges(tenant, cost)
         if charges and not await self._charge(tenant, charges, must_fit=True):
@@ -123,7 +124,10 @@ class Quotas:
         return task
 
     def overdraft(self, tenant: Tenant) -> float:
-        """Return by how many tokens the tenant is over its quota, as far as this gateway knows."""
+        """Return by how many tokens the tenant is over its quota, as far as this gateway knows.
+
+        The result is 0 if the tenant is within its token quota, or has none.
+        """
         seconds = self._bucket(tenant, "tokens").debt - MINUTE
         return max(seconds, 0) / MINUTE * (tenant.terms.tokens_per_minute or 0)
 
@@ -148,7 +152,11 @@ class Quotas:
         ]
 
     async def _charge(self, tenant: Tenant, charges: Sequence[_Charge], *, must_fit: bool) -> bool:
-        """Apply the charges and return True, or return False if `must_fit` and one of them does not fit."""
+        """Apply the charges and return True, or return False if `must_fit` and one of them does not fit.
+
+        Nothing is charged if the result is False. While Redis is unreachable, the local buckets are charged
+        instead, with each amount multiplied by the number of ready gateways.
+        """
         keys = [f"{self._node.key_prefix}quota:{tenant.name}:{charge.unit}" for charge in charges]
         arguments: list[float] = [int(must_fit), int(tenant.name in self._charged_offline)]
         arguments += [number for charge in charges for number in (charge.seconds, charge.bucket.debt)]

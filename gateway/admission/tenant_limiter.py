@@ -77,7 +77,8 @@ class TenantPermit:
     def grow(self, size: int) -> None:
         """Add `size` bytes to the memory that is counted for this request and for its tenant.
 
-        Raises OverloadedError if the request is large and the tenant's total is over MAX_HELD_BYTES.
+        Raises OverloadedError if the request is large and the tenant's total is over MAX_HELD_BYTES. The
+        bytes stay counted even then, until the request ends.
         """
         self.size += size
         self._resources.size += size
@@ -87,9 +88,9 @@ class TenantPermit:
     async def run(self, work: Callable[[], T], *, is_large: bool = False) -> T:
         """Run `work` in a thread, waiting first if the tenant is at its thread limit, and return the result.
 
-        Large requests share a lower limit. Pass `is_large` to apply that limit to heavy work for a request
-        whose body is small. Cancelling this call returns at once, and stops the work when it next calls
-        `raise_if_cancelled`. Until the work has stopped, its thread still counts against the tenant.
+        Large requests have a separate, lower limit. Pass `is_large` to apply that limit to heavy work for a
+        request whose body is small. Cancelling this call returns at once, and stops the work when it next
+        calls `raise_if_cancelled`. Until the work has stopped, its thread still counts against the tenant.
         """
         resources = self._resources
         return await self._run(
@@ -135,8 +136,9 @@ class TenantLimiter:
     def permit(self, tenant: Tenant) -> Iterator[TenantPermit]:
         """Count one open request of the tenant while the block runs.
 
-        Yields the object through which the request runs work in threads and counts its bytes. Those bytes are
-        taken off the tenant's total when the block ends.
+        This rejects nothing: the caller checks `num_open_requests` first. Yields the object through which the
+        request runs work in threads and counts its bytes. Those bytes are taken off the tenant's total when
+        the block ends.
         """
         if (resources := self._resources.get(tenant.name)) is None:
             resources = self._resources[tenant.name] = _TenantResources()

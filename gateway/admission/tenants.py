@@ -41,7 +41,7 @@ class Caller:
     is_admin: bool
 
     def check_may_choose_revision(self, name: str) -> None:
-        """Raise ForbiddenError if a request names a revision and the caller is not an admin."""
+        """Raise ForbiddenError if `name`, the revision asked for, is not empty and the caller is no admin."""
         if name and not self.is_admin:
             raise ForbiddenError(
                 "Choosing a revision needs an admin key. Make one with `daybreak key --admin`."
@@ -68,7 +68,11 @@ class Keyring:
         self._adopt(self._valid_file)
 
     def identify(self, authorization: bytes) -> Caller | None:
-        """Return the caller for the value of an `Authorization` header, or None if its key is not valid."""
+        """Return the caller for the value of an `Authorization` header, or None if its key is not valid.
+
+        If the server has no keys configured, any value is accepted, as an admin of the default tenant.
+        Otherwise the key file is first reloaded if it has changed.
+        """
         if self.is_open:
             return self._operator
         self._reload()
@@ -77,12 +81,15 @@ class Keyring:
         return self._callers.get(hash_key(key.strip())) if scheme.lower() == b"bearer" else None
 
     def is_file_broken(self) -> bool:
-        """Return whether the key file is missing, unreadable or invalid."""
+        """Return whether the key file is missing, unreadable or invalid.
+
+        The file is first reloaded if it has changed. The result is False if no key file is configured.
+        """
         self._reload()
         return bool(self._fault)
 
     def _reload(self) -> None:
-        """Read the key file again if it has changed.
+        """Read the key file again if it has changed or is broken, at most once every RELOAD_SECONDS.
 
         While the file is broken, a key works only if its entry is still there, unchanged. So a mistake
         neither keeps a revoked key alive nor locks out the other tenants.

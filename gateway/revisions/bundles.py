@@ -54,7 +54,8 @@ def open_bundle(
     """Build a Revision from the tokenizer and configuration files (`bundle`) downloaded from `worker`.
 
     This is slow, so call it in a thread. Where the files specify no chat template or parser, those of
-    `settings` apply.
+    `settings` apply. The model's context length is the architecture's maximum, lowered to
+    `settings.max_model_len` if that is set.
     """
     with tempfile.TemporaryDirectory(prefix="daybreak-") as folder:
         limit = settings.max_model_len

@@ -56,7 +56,8 @@ class CanaryStats:
     ) -> None:
         """Count a conversation whose first request has ended, and sample that request's latencies.
 
-        `session` gives the revision and canary percentage to count it under. An unknown latency is None.
+        `session` gives the revision and canary percentage to count it under. The latencies are the time to
+        first token and the time per output token. One that is None is not sampled.
         """
         results = self._results[session]
         results.num_conversations += 1
@@ -64,11 +65,18 @@ class CanaryStats:
         results.tpot_seconds.add(tpot_seconds)
 
     def record_failure(self, session: StickySession, conversation: bytes) -> None:
-        """Count the conversation whose key is `conversation` as failed, once however many requests fail."""
+        """Count a conversation as failed, once however many of its requests fail.
+
+        `conversation` is its key, and `session` gives the revision and canary percentage to count it under.
+        """
         self._results[session].failed_keys.add(conversation)
 
     def report(self) -> GetStatsResponse:
-        """Return the statistics so far, for `daybreak rollout` to merge with those of other gateways."""
+        """Return the statistics so far, for `daybreak rollout` to merge with those of other gateways.
+
+        Latencies are random samples of at most MAX_SAMPLES values. For each revision and canary percentage,
+        failed conversations beyond MAX_LISTED_FAILURES are counted but not listed.
+        """
         return GetStatsResponse(
             stage_stats=[
                 StageStats(

@@ -99,7 +99,9 @@ class Catalog:
     def models(self) -> list[Revision]:
         """Return the stable (default) revision of each served model, the gateway's default model first.
 
-        The default model is always listed. Other models are listed while they have workers.
+        The default model is always listed: if its stable revision is not loaded, the revision that the
+        gateway started with stands in. Another model is listed while it has workers and its stable revision
+        is loaded.
         """
         own = self._own.model.name
         others = {model for (model, _), entry in self._entries.items() if entry.workers} - {own}
@@ -113,7 +115,7 @@ class Catalog:
         """Return the name of the model that a request asks for. Raises NotFoundError if it is not served.
 
         No name means the gateway's default model, so that adding a model breaks no client. A model whose
-        workers are starting or have just vanished is accepted, and its requests wait for the workers.
+        workers are starting or have just vanished is accepted too.
         """
         name = name or self._own.model.name
         if any(model == name for model, _ in self._entries):
@@ -144,7 +146,8 @@ class Catalog:
     async def stable(self, model: str | None) -> Revision:
         """Return the revision that gets a model's traffic by default, waiting until it is loaded.
 
-        If `model` is None, the gateway's default model is used.
+        If `model` is None, the gateway's default model is used. Raises NotFoundError for an unknown model,
+        and UnavailableError if the revision cannot be loaded in time.
         """
         model = self.model_named(model)
         return await self.open(model, self.traffic_split(model).stable)
@@ -153,7 +156,8 @@ class Catalog:
         """Return the revision (a deployed version of `model`) called `name`, waiting until it is loaded.
 
         An empty `name` selects the stable revision, which gets the model's traffic by default. If `model` is
-        None, the gateway's default model is used. Raises NotFoundError for an unknown model or revision.
+        None, the gateway's default model is used. Raises NotFoundError for an unknown model or revision, and
+        UnavailableError if the revision cannot be loaded in time.
         """
         if not name:
             return await self.stable(model)
@@ -167,9 +171,11 @@ class Catalog:
         return await self.open(model, name)
 
     async def open(self, model: str, name: str) -> Revision:
-        """Return revision `name` of the model, waiting while its workers start and its tokenizer is loaded.
+        """Return revision `name` of the model, waiting up to WORKER_WAIT_SECONDS for it to be loaded.
 
-        Raises UnavailableError if that takes too long, or if the revision's files cannot be used.
+        A revision is loaded once the gateway has its tokenizer and configuration, so the result may have no
+        ready worker. Raises UnavailableError, and counts that in the metrics, if the wait times out, if the
+        revision's files cannot be used, or at once if the catalog does not know the revision.
         """
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(WORKER_WAIT_SECONDS):
@@ -189,7 +195,8 @@ class Catalog:
     async def wait_until_loaded(self, split: TrafficSplit) -> None:
         """Wait up to LOADING_SECONDS for the revisions that `split` names, if they are still being loaded.
 
-        This matters in a gateway that has just started during a rollout.
+        This returns normally even if they are not loaded by then. It matters in a gateway that has just
+        started during a rollout.
         """
         entries = (self._entries.get((split.model, name)) for name in (split.stable, split.other))
         if openings := [entry.opening for entry in entries if entry and entry.opening and not entry.revision]:
@@ -240,8 +247,9 @@ class Catalog:
     def _refresh(self) -> bool:
         """Load and drop revisions to match the workers that are alive now.
 
-        Returns True if something is still loading, retrying or expiring, so that this must run again soon
-        even if no worker changes.
+        This also proposes a stable revision for each new model, starts and stops routers, and wakes the tasks
+        that wait on `changed`. Returns True if something is still loading, retrying or expiring, so that this
+        must run again soon even if no worker changes.
         """
         members, now = self._node.members, time.monotonic()
         workers: dict[tuple[str, str], list[Member]] = defaultdict(list)
@@ -279,7 +287,8 @@ class Catalog:
         """Start loading the revision's tokenizer and configuration from a decode worker, if that is needed.
 
         It is needed if the revision is new, if a failed load is due for a retry or has other files to try, or
-        if no ready decode worker has the loaded files any more.
+        if the ready decode workers all have other files than the loaded ones. Nothing starts while a load is
+        running, or while no decode worker is ready.
         """
         if entry.load_error and time.monotonic() >= entry.retry_at:
             entry.bundles = set()
@@ -291,8 +300,9 @@ class Catalog:
     def _propose_splits(self) -> bool:
         """Announce a stable revision for each model that has none yet, once that revision has a ready worker.
 
-        The first revision to serve a model stays its stable one, whatever joins later. Returns True if some
-        model is still waiting for the Kubernetes API server to list the Helm chart's revisions.
+        The revision is the one that `traffic_split` picks. Revisions that join later do not displace it.
+        Returns True if some model is still waiting for the Kubernetes API server to list the Helm chart's
+        revisions.
         """
         members = self._node.members
         new = {model for model, _ in self._entries} - members.splits.by_model.keys()
@@ -332,7 +342,9 @@ class Catalog:
     async def _open(self, entry: _Entry, candidates: list[Member]) -> None:
         """Set `entry.revision` from the first worker in `candidates` whose tokenizer and configuration load.
 
-        If the downloaded files are all unusable, this records the error in the entry, with a time to retry.
+        If the downloaded files are all unusable, this clears `entry.revision` and records the error, with a
+        time to retry. If nothing could be downloaded, the entry keeps its revision. In every case the catalog
+        is then refreshed.
         """
         errors: dict[str, str] = {}
         for worker in (each for each in candidates if each.bundle not in errors):
@@ -357,7 +369,11 @@ class Catalog:
         self._refresh()
 
     async def _load(self, worker: Member) -> Revision:
-        """Download the tokenizer and configuration of a worker's model, and return a Revision for them."""
+        """Download the tokenizer and configuration of a worker's model, and return a Revision for them.
+
+        For the revision that the gateway started with, the existing Revision is returned instead, unless the
+        worker's bundle differs from the gateway's and carries options of its own, such as a chat template.
+        """
         own, settings = self._own, self._settings
         bundle = await fetch_bundle(self._node, worker)
         if worker.serves(own.model.name, own.name) and (

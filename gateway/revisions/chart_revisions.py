@@ -29,7 +29,10 @@ class ChartRevisions:
         self._last_listed: set[tuple[str, str]] = set()
 
     def mounted(self) -> dict[str, list[str]]:
-        """Return the revision names of each model, from the ConfigMap as mounted in the pod."""
+        """Return the revision names of each model, from the ConfigMap as mounted in the pod.
+
+        The result is {} if the list is missing or invalid.
+        """
         return _parse(self.config_map.read(KEY))
 
     async def fetch(self) -> dict[str, list[str]]:
@@ -51,6 +54,9 @@ class ChartRevisions:
 
         The result maps each of them to the revisions that the chart does deploy for the same model. A model
         that the chart does not list at all has nothing to move to, and is left out.
+
+        The chart's list is fetched from the Kubernetes API server. If that fails, the mounted copy is used,
+        and splits that changed too recently for that copy to show are left out.
         """
         if not (listed := await self.fetch()):
             listed, splits = self.mounted(), set(filter(self._has_reached_volume, splits))

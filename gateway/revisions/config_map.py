@@ -46,7 +46,11 @@ class ConfigMap:
             return ""
 
     async def write(self, key: str, text: str) -> None:
-        """Set one value, and leave the other keys alone. Raises ConfigMapError."""
+        """Set one key's value through the Kubernetes API server, and leave the other keys alone.
+
+        Raises ConfigMapError if the server cannot be reached or refuses. `read` sees the new value only once
+        the mounted copy has caught up.
+        """
         await self._request("PATCH", {"data": {key: text}})
 
     async def _request(self, method: str, body: dict[str, Any] | None = None) -> httpx.Response:

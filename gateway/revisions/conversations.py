@@ -71,7 +71,10 @@ class Conversation:
         return self.key == self.first_turn_key
 
     def after_reply(self, reply: str) -> Self:
-        """Return the identity that this chat's later turns will have, given the reply to its first turn."""
+        """Return the identity that this chat's later turns will have, given the reply to its first turn.
+
+        Only the last ENDING_LENGTH characters of `reply` count, after whitespace is stripped from its ends.
+        """
         return type(self)(
             _digest((self.first_turn_key.hex(), reply.strip()[-ENDING_LENGTH:])), True, self.first_turn_key
         )
@@ -113,6 +116,9 @@ class StickySessions:
 
         A conversation without one inherits the assignment of its first turn, or else gets `proposal`. Returns
         the assignment, and whether the conversation had none before.
+
+        The first turn of a chat with no session id gets `proposal` even if it has an assignment, which is
+        overwritten: unrelated chats may begin alike. While Redis is unreachable, only the local copy is used.
         """
         key, is_first_turn = conversation.key, conversation.is_first_turn
         if (known := self._copies.get(key)) and not is_first_turn:
@@ -135,7 +141,8 @@ class StickySessions:
     async def renew(self) -> None:
         """Extend the lifetime of the assignments in Redis, and write the local ones back if Redis lost them.
 
-        The gateway detects a loss by a marker field, named after its own id, that it keeps in the same hash.
+        They are also written back if a `claim` could not reach Redis. RedisError is not caught. The gateway
+        detects a loss by a marker field, named after its own id, that it keeps in the same hash.
         """
         async with self._node.redis.pipeline() as pipeline:
             pipeline.hsetnx(self._key, self._node.id, "")

@@ -25,7 +25,10 @@ class Store(Protocol):
     """Stores one copy of the record of each model's stable revision. Both methods may raise StoreError."""
 
     async def read(self) -> str:
-        """Return the saved records as JSON Lines, or "" if nothing is saved."""
+        """Return the saved records as JSON Lines, or "" if nothing is saved.
+
+        An unreadable file, and a Redis value with a bad signature, also give "".
+        """
 
     async def write(self, text: str) -> None:
         """Replace all saved records with `text`, which is JSON Lines."""
@@ -80,7 +83,8 @@ class RedisStore:
 class ConfigMapStore:
     """Saves each model's stable revision in the Helm chart's ConfigMap.
 
-    This copy survives when Redis and the gateways' disks are lost together.
+    This copy survives when Redis and the gateways' disks are lost together. Writes go to the Kubernetes API
+    server, but reads use the mounted copy, which lags by about a minute.
     """
 
     def __init__(self, config_map: ConfigMap) -> None:

@@ -52,7 +52,8 @@ class Promotion(BaseModel):
         """Return whether this record should replace `other`, another saved record of the same model.
 
         A record that a rollout made beats one of the revision that was first deployed. Otherwise the later
-        record wins.
+        `saved_at` wins. Before either rule, a record that is in force beats a cancelled one (`is_forgotten`)
+        with the same `gateway_revision`.
         """
         if self.is_forgotten != other.is_forgotten and self.gateway_revision == other.gateway_revision:
             # A host that was down took this --revision-name for a new one, and cancelled its own old record.
@@ -87,7 +88,9 @@ class Promotions:
     async def restore(self) -> None:
         """Load the stable revisions that earlier runs saved, and reinstate those that can take effect now.
 
-        Call this before the gateway takes requests.
+        Call this before the gateway takes requests. A store that cannot be read is skipped. Outside the Helm
+        chart, starting with another --revision-name than was saved cancels the default model's saved
+        promotion.
         """
         lines: list[str] = []
         for store in self._stores:
@@ -166,8 +169,9 @@ class Promotions:
     async def _replace_unlisted(self, chart: ChartRevisions) -> None:
         """Move traffic off each stable revision that the Helm chart has removed, as after `helm rollback`.
 
-        A revision stays stable while it has a ready decode worker, since that worker may belong to another
-        Helm release that uses the same Redis.
+        Traffic goes to the most recent earlier stable revision that the chart still lists, or else to the
+        first one that it lists. A revision stays stable while it has a ready decode worker, since that worker
+        may belong to another Helm release that uses the same Redis.
         """
         self._drop_predecessors(chart.newly_removed())
         if not (self._has_joined() and (unserved := self._unserved())):
@@ -253,9 +257,9 @@ class Promotions:
             self._saved[model] = promotion.model_copy(update={"saved_at": saved_at})
 
     def _fingerprint(self, split: TrafficSplit) -> str | None:
-        """Return the digest of the weights and settings of the stable revision's decode workers.
+        """Return the fingerprint (digest of weights and settings) of the stable revision's decode workers.
 
-        The result is None if no such worker is ready.
+        If the ready workers differ, the first one's is used. The result is None if no such worker is ready.
         """
         workers = (each for each in self._members.ready("decode") if each.serves(split.model, split.stable))
         return next((worker.fingerprint for worker in workers), None)
@@ -297,14 +301,18 @@ class Promotions:
 
 
 def _lines(text: str) -> list[str]:
-    """Split a text at newlines only. `splitlines` also splits at characters that JSON leaves unescaped."""
+    """Return the non-empty lines of a text, split at newlines only.
+
+    `splitlines` would also split at characters that JSON leaves unescaped.
+    """
     return [line for line in text.split("\n") if line]
 
 
 def _latest(lines: Iterable[str]) -> tuple[dict[str, tuple[Promotion, str]], list[str]]:
     """Parse saved stable-revision records, one in each line, and pick the latest record of each model.
 
-    Returns a dict from model name to (record, its line), and the list of lines that could not be parsed.
+    `Promotion.supersedes` decides which is the latest. Returns a dict from model name to (record, its line),
+    and the list of lines that could not be parsed.
     """
     latest: dict[str, tuple[Promotion, str]] = {}
     unreadable = []

@@ -42,7 +42,8 @@ STATS_TIMEOUT_SECONDS = 2.0
 class Rollouts(CanaryServicer):
     """Carries out the steps of `daybreak rollout`, and serves canary statistics to the other gateways.
 
-    Every step is idempotent for a given rollout id, so the command may retry it.
+    A step that has taken effect changes nothing more when it is repeated with the same rollout id, so the
+    command may retry it.
     """
 
     def __init__(self, node: Node, catalog: Catalog, traffic: Traffic) -> None:
@@ -74,6 +75,10 @@ class Rollouts(CanaryServicer):
         """Start the rollout whose id is `rollout`, with revision `name` as a canary that has no traffic yet.
 
         With `force`, the revision becomes the stable one at once, with no canary phase.
+
+        Does nothing if this rollout has already begun. Raises RequestError if the revision is not ready or is
+        already stable, or if another canary is running. Without `force`, the stable revision must also be
+        ready and able to finish the canary's replies.
         """
         if self._catalog.traffic_split(model).rollout == rollout:
             return
@@ -94,6 +99,8 @@ class Rollouts(CanaryServicer):
         """Keep a rollout alive, and send the fraction `share` of new conversations to its canary.
 
         The canary is withdrawn unless `daybreak rollout` repeats this call within about LEASE_SECONDS.
+        `share` is ignored if the rollout is not in its canary phase. Raises UnavailableError if Redis is
+        unreachable.
         """
         await self._renew_lease(rollout)
         if (split := self._canary_split(model, rollout)) and split.share != share:
@@ -102,7 +109,8 @@ class Rollouts(CanaryServicer):
     async def end(self, model: str, rollout: str, *, promote: bool) -> None:
         """End a rollout's canary phase. With `promote` the canary becomes stable, and otherwise is withdrawn.
 
-        After a promotion, the old revision goes on serving its existing conversations for a while.
+        After a promotion, the old revision goes on serving its existing conversations for a while. Does
+        nothing if this rollout is not in its canary phase.
         """
         if split := self._canary_split(model, rollout):
             if promote:
@@ -113,6 +121,9 @@ class Rollouts(CanaryServicer):
 
     async def report(self, model: str, rollout: str) -> dict[str, Any]:
         """Return the rollout's state, with the canary statistics of every gateway that answers.
+
+        Statistics are gathered only during the canary phase. The "outcome" is "abandoned" if `rollout` is not
+        the model's latest rollout.
 
         If a gateway does not answer, `daybreak rollout` keeps the statistics that it last got from that
         gateway. The report's "serial" counts the changes of the traffic split. From it the command can tell
@@ -209,7 +220,8 @@ class Rollouts(CanaryServicer):
         """Announce a new division of a model's traffic between revisions to all other services.
 
         One Redis command writes this gateway's registration and reads those of the other services. So if two
-        gateways publish at once, the later one sees both traffic splits.
+        gateways publish at once, the later one sees both traffic splits. Raises UnavailableError, and changes
+        nothing, if Redis is known to be unreachable.
         """
         members = self._node.members
         if members.redis_away:

@@ -52,7 +52,7 @@ class Assignment:
 class Traffic:
     """Assigns requests to a model's stable or canary revision, and records how each revision performs.
 
-    A request that the canary fails is moved to the stable revision.
+    A request that the canary fails is moved to the stable revision where possible: see `fall_back`.
     """
 
     def __init__(self, node: Node, catalog: Catalog) -> None:
@@ -74,9 +74,13 @@ class Traffic:
     ) -> Generation:
         """Choose the request's revision, and return the result of `prepare_for(revision)`.
 
-        If a canary rejects the request, for example because its context is shorter or its queue is full, the
-        stable revision is tried. During a rollout, the request's outcome is added to the canary statistics
-        when `context` closes.
+        A resumed stream gets its original revision if that still exists, and an admin gets the chosen one.
+        Other requests follow their conversation's assignment in the rollout, and their outcomes are added to
+        the canary statistics when `context` closes.
+
+        If a canary rejects an assigned request, for example because its context is shorter or its queue is
+        full, `prepare_for` is called a second time with the stable revision. `context.max_model_len` may be
+        set, so that a reply on the canary also fits the stable revision.
         """
         catalog = self._catalog
         if context.journal and context.is_resumed:
@@ -105,9 +109,11 @@ class Traffic:
     def fall_back(self, context: RequestContext, generation: Generation, error: Exception) -> bool:
         """Move a request that has failed with `error` to the stable revision, and return whether it moved.
 
-        The choices keep their tokens, and the caller runs them again. A request does not move if it is on the
-        stable revision already, if an admin chose its revision, if the revisions' tokenizers differ, or if
-        the error is not the revision's fault.
+        This sets `generation.revision`, and records the failover in the metrics and the trace. The choices
+        keep their tokens, and the caller runs them again. A request does not move if it is on the stable
+        revision already, if an admin chose its revision, if the revisions' tokenizers or image settings
+        differ, or if the error is the client's timeout, an unexpected exception, or has a code in
+        EXEMPT_ERROR_CODES.
         """
         failed = generation.revision
         if not (fallback := self._fallback_after(context, failed, error)):
@@ -122,7 +128,8 @@ class Traffic:
     def fallback_for(self, revision: Revision) -> Revision | None:
         """Return the stable revision that could finish the replies of `revision` if it failed, or None.
 
-        The result is None if `revision` is the stable one, or if the two have different tokenizers.
+        The result is None if `revision` is the stable one, if the stable one is not loaded, or if the two
+        have different tokenizers or image settings. The stable revision's workers need not be ready.
         """
         model = revision.model.name
         stable = self._catalog.find(model, self._catalog.traffic_split(model).stable)
@@ -150,7 +157,8 @@ class Traffic:
         """Return the revision on which to continue a resumed stream, whose saved settings are in `head`.
 
         This is the stream's original revision, or the stable one if the original is gone. The stream's
-        original context length is restored in `context`.
+        original context length is restored in `context`, and on the original revision so is the fingerprint
+        of the workers that began the reply.
         """
         model = self._catalog.model_named(head.model)
         context.max_model_len = head.max_model_len
@@ -163,7 +171,9 @@ class Traffic:
     async def _assign(self, split: TrafficSplit, conversation: Conversation | None) -> Assignment:
         """Look up the conversation's revision, or assign it the stable or the canary one as `split` says.
 
-        `conversation` is None for a standalone request, whose assignment is not stored.
+        A new conversation goes to the canary with probability `split.share`, unless Redis is unreachable. One
+        that is older than the rollout stays on the revision that was stable before it. `conversation` is None
+        for a standalone request, whose assignment is not stored.
         """
         rollout, is_standalone = self.state_of(split.rollout), conversation is None
         conversation = conversation or Conversation(secrets.token_bytes(16), has_history=False)
@@ -214,7 +224,8 @@ class Traffic:
     ) -> None:
         """Add a finished request to the canary statistics, and keep its chat's later turns on its revision.
 
-        `generation` is None if the request was rejected.
+        Only conversations that were assigned at random count in the statistics. `generation` is None if the
+        request was rejected.
         """
         stats, session, conversation = assignment.rollout.stats, assignment.session, assignment.conversation
         has_failed = _has_failed(session, generation, error)
@@ -237,7 +248,11 @@ class Traffic:
 
 
 def _has_failed(session: StickySession, generation: Generation | None, error: BaseException | None) -> bool:
-    """Return whether an ended request counts as a failure of the revision that it was assigned to."""
+    """Return whether an ended request counts as a failure of the revision that it was assigned to.
+
+    An exception counts, unless it is a RequestError or has a code in EXEMPT_ERROR_CODES. Without one, the
+    request has failed if another revision served it, or if its client left before the first token.
+    """
     if isinstance(error, Exception):
         is_exempt = isinstance(error, ServingError) and error.code in EXEMPT_ERROR_CODES
         return not is_exempt and not isinstance(error, RequestError)

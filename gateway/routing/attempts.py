@@ -69,14 +69,19 @@ class TurnedAwayError(AttemptError):
 
 
 def without_addresses(reason: object) -> str:
-    """Return the text with each HOST:PORT replaced, since only admins may learn workers' addresses."""
+    """Return `str(reason)` with each HOST:PORT replaced by "a peer". Only admins may learn addresses."""
     return re.sub(r"(?<![^\s(])[^\s(]+:\d{2,5}\b", "a peer", str(reason))
 
 
 def classify_failure(router: Router, worker: Member, error: grpc.aio.AioRpcError) -> Exception:
     """Return the exception for a failed call to a worker, and exclude the worker if it is unreachable.
 
-    An AttemptError means that a retry may succeed. Any other exception ends the request.
+    Excluding stops routing to the worker until it answers again. It also applies to a worker that is shutting
+    down, and an unreachable worker in another zone or on another host takes that zone's or host's other
+    workers with it.
+
+    An AttemptError means that a retry may succeed. Any other exception means that no retry on this revision's
+    workers is worthwhile.
     """
     status, details = error.code(), error.details() or ""
     code = dict(iter(error.trailing_metadata() or ())).get(ERROR_CODE_KEY)
@@ -111,7 +116,9 @@ def classifying_failures(router: Router, worker: Member) -> Iterator[None]:
 async def run_control(router: Router, worker: Member) -> None:
     """Test that a worker is healthy by having it serve a harmless one-token prompt.
 
-    Raises AttemptError if the worker does not finish this request.
+    Returns normally if the worker finishes the request. A failed call raises what `classify_failure` returns,
+    which is usually an AttemptError, and may exclude the worker. A call that ends early raises
+    TurnedAwayError. There is no timeout.
     """
     sampling = Sampling(max_tokens=2, top_p=1, repetition_penalty=1)  # The second token takes a decode step.
     sequence = Sequence(

@@ -31,8 +31,9 @@ _Kind = tuple[str, str, bool]
 class LinkEstimates:
     """Caches the measured latency and bandwidth between workers, for estimating KV transfer times.
 
-    All pairs of workers with the same two zones share one estimate, and pairs on one host share another. An
-    estimate that is missing or has expired is measured in the background when routing asks for it.
+    All pairs of workers with the same two zones share one estimate, except that a zone's pairs on the same
+    host have their own. An estimate that is missing or has expired is measured in the background when routing
+    asks for it.
     """
 
     def __init__(self, node: Node) -> None:
@@ -43,7 +44,11 @@ class LinkEstimates:
         self._measuring: dict[_Kind, asyncio.Task[None]] = {}
 
     def between(self, receiver: Member, sender: Member) -> LinkEstimate:
-        """Return the current estimate for the link from `sender` to `receiver`, without waiting."""
+        """Return the current estimate for the link from `sender` to `receiver`, without waiting.
+
+        If the estimate is missing or has expired, a measurement is started in the background. Until that
+        finishes, the result is the old estimate, or a default for that kind of link.
+        """
         kind = (receiver.zone, sender.zone, receiver.site == sender.site)
         if self._due.get(kind, 0) <= time.monotonic() and kind not in self._measuring:
             default, lifetime = (

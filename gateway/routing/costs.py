@@ -80,7 +80,7 @@ class RoutePlan:
 
 
 class CostModel:
-    """Estimates one sequence's time to first token on each worker, and picks the fastest workers."""
+    """Picks one sequence's workers, mainly by estimated time to first token, and also by their load."""
 
     def __init__(
         self,
@@ -116,8 +116,9 @@ class CostModel:
         `decodes` may be empty only if the sequence needs at most one more token and a prefill worker is
         usable.
 
-        With `may_be_local`, a decode worker computes the prompt itself when that is faster. Without it, a
-        decode worker computes the prompt only as a fallback, such as when `prefills` is empty.
+        With `may_be_local`, a decode worker computes the prompt itself when that is no slower, even after a
+        penalty for delaying its decoding. Without it, a decode worker computes the prompt only as a fallback,
+        such as when `prefills` is empty.
         """
         query = self._query
         prefills = [member for member in prefills if self._reaches_images(member)]
@@ -202,6 +203,9 @@ class CostModel:
 
         `computing` is the seconds until `prefill` would finish the prompt. Blocks are transferred while later
         ones are computed. Any recurrent state follows the last block.
+
+        The result is just `computing` if the sequence needs no KV transfer, and otherwise is infinite if
+        `decode` cannot reach `prefill`.
         """
         if self._query.is_prompt_only:
             return computing
@@ -215,10 +219,15 @@ class CostModel:
         return max(computing, travel) + last
 
     def _choose(self, workers: Sequence[Member], costs: Sequence[float]) -> Member:
-        """Return the worker with the lowest cost in `costs`, passing over full workers unless all are full.
+        """Pick one of `workers`, given each one's cost in seconds at the same index of `costs`.
 
-        Near-equal costs are decided in this order: the longest cached prefix if it covers half the prompt,
-        the worker that the session id hashes to, the fewest open calls, and the least recently used worker.
+        Workers of infinite cost, and then full workers, are passed over unless no others are left. If the
+        request has no session id, a worker that this gateway has never used wins if it is within
+        NEW_WORKER_SECONDS of the lowest cost.
+
+        Otherwise the lowest cost wins, and near-equal costs are decided in this order: the longest cached
+        prefix if it covers half the prompt, the worker that the session id hashes to, the fewest open calls,
+        and the least recently used worker.
         """
         loads, session = self._loads, self._query.session
         options = [(m, cost) for m, cost in zip(workers, costs, strict=True) if cost < math.inf]

@@ -75,6 +75,9 @@ class Dispatcher:
 
         The caller must apply each update to the choice before asking for the next, and must close the
         generator. A later call for the same choice continues after the tokens that the choice has by then.
+
+        Raises UnavailableError if no worker becomes usable or too many attempts fail, and NoVisionError if
+        images need a vision service and none is usable. Errors that a retry would repeat are raised at once.
         """
         trace, state = self._trace, self._retry_state(choice)
         migration: Migration | None = None
@@ -123,7 +126,10 @@ class Dispatcher:
         self._inputs.release()
 
     async def wait_for_vision(self) -> None:
-        """Wait until a vision service is usable. Raises UnavailableError if none comes in time."""
+        """Wait until a vision service is usable. Raises UnavailableError if none comes in time.
+
+        The time limits are those of `Router.wait_for`.
+        """
         fingerprint, has_deadline = self._context.fingerprint, self._context.deadline is not None
         await self._router.wait_for(
             "vision",
@@ -151,6 +157,9 @@ class Dispatcher:
         Loads change during a wait, so any wait or upload is followed by a new pick. Nothing is awaited after
         the last pick, so that the caller adds this sequence to the workers' loads before another request
         picks. Otherwise a burst of requests would all pick the same workers.
+
+        The pick is remembered, so that the prompt's other choices take the same route and expect the prompt
+        to be cached on the same workers.
         """
         context, router, quarantine, prompt = self._context, self._router, self._quarantine, choice.prompt
         query = await self._query(choice)
@@ -198,7 +207,12 @@ class Dispatcher:
             )
 
     def _choose(self, query: RouteQuery, state: RetryState, migration: Migration | None) -> RoutePlan | None:
-        """Return the best workers for the choice right now, or None if no decode worker is usable."""
+        """Pick workers for the choice without waiting, or return None if no suitable one is usable.
+
+        A migrating choice gets only a decode worker, preferably the one that its old worker suggests. A
+        choice that is suspected of crashing workers also runs on a decode worker alone. On a first attempt,
+        this loads the prompt's earlier crashes into `state`.
+        """
         router, fingerprint = self._router, self._context.fingerprint
         if state.number == 1:
             self._quarantine.recall(state)
@@ -220,7 +234,8 @@ class Dispatcher:
     ) -> RoutePlan | None:
         """Pick workers as `_choose` does, and queue the choice to run alone if it may be crashing workers.
 
-        Any other choice is taken out of that queue, which the quarantine keeps.
+        Any other choice is taken out of that queue, which the quarantine keeps. So is a suspected choice that
+        gets no plan although decode workers are usable.
         """
         plan = self._choose(query, state, migration)
         # A suspect stays queued while all workers restart, but not beside workers that it cannot use.
@@ -238,7 +253,11 @@ class Dispatcher:
         plan: RoutePlan,
         migration: Migration | None,
     ) -> None:
-        """Build the choice's Sequence message, send it to the workers in `plan`, and record the route."""
+        """Build the choice's Sequence message, send it to the workers in `plan`, and record the route.
+
+        This also sets `context.fingerprint`, so that only workers with the same weights and settings continue
+        the request.
+        """
         context, images = self._context, choice.prompt.images
         state.attempt.workers = plan.workers
         context.fingerprint, context.route = plan.prompt_worker.fingerprint, context.route or plan.route
@@ -267,7 +286,8 @@ class Dispatcher:
         """Yield updates from `calls` until the choice finishes or a draining worker asks to migrate it.
 
         If the choice is suspected of crashing workers, its tokens are held back until it is several tokens
-        past the point of its last failure.
+        past the point of its last failure, finishes or migrates. Progress is reported to the quarantine,
+        which may then clear the suspicion.
         """
         withheld: list[SequenceUpdate] = []
         while not choice.finish_reason:

@@ -49,7 +49,11 @@ class ImageHolds:
         self._encoding = asyncio.Lock()  # Otherwise each choice would send its own copy of an image.
 
     async def encode(self, images: Sequence[PromptImage], worker: Member) -> None:
-        """Concurrently encode the images that have no embeddings yet, on vision services near `worker`."""
+        """Concurrently encode the images that have no embeddings yet, on vision services near `worker`.
+
+        An image whose `Encode` call has ended is encoded again, and its old service is excluded from routing
+        until it answers a status call. Raises NoVisionError if a service is needed and none is usable.
+        """
         async with self._encoding:
             for digest, (vision, call) in list(self._holds.items()):
                 if call.done():  # The service may have died. Noticing that here saves a failed attempt.
@@ -69,7 +73,10 @@ class ImageHolds:
         return frozenset(hold[0].zone for hold in holds if hold and not hold[1].done())
 
     def spans(self, images: Sequence[PromptImage]) -> list[ImageSpan]:
-        """Return, for each image, its place in the prompt and the address to fetch its embeddings from."""
+        """Return, for each image, its place in the prompt and the address to fetch its embeddings from.
+
+        Raises AttemptError if an image has not been encoded, or its embeddings have been given up since.
+        """
         if any(image.digest not in self._holds for image in images):
             raise AttemptError("an image's vision service was lost")
         return [
@@ -91,7 +98,7 @@ class ImageHolds:
         return [self._holds[image.digest][1] for image in images]
 
     def release(self) -> None:
-        """Cancel all the calls, so that the services can drop the embeddings."""
+        """Cancel all open `Encode` calls, so that the vision services can drop the embeddings."""
         while self._holds:
             self._holds.popitem()[1][1].cancel()
 

@@ -29,10 +29,11 @@ class Planner:
         self._pinned: frozenset[str] = frozenset()
 
     def pinned_to(self, workers: frozenset[str]) -> "Planner":
-        """Return a copy of this planner that picks only the workers with these ids, while they are usable.
+        """Return a copy of this planner that prefers the workers whose ids are in `workers`.
 
-        The copy uses disaggregated prefill if the ids include a prefill worker. Otherwise the decode worker
-        computes the prompt.
+        For each role, the copy picks among the named workers if any is usable, and otherwise among all. It
+        uses disaggregated prefill if the ids include a prefill worker that is usable now. Otherwise the
+        decode worker computes the prompt.
         """
         planner = copy.copy(self)
         planner._pinned = workers
@@ -42,9 +43,9 @@ class Planner:
     async def look_up(self, tenant: str, prompt: Prompt, fingerprint: str | None) -> PrefixHits:
         """Return how much of the prompt each worker and the KV store have cached.
 
-        If the answer could not affect which workers are picked, Redis is not asked and the result is empty.
-        `fingerprint` limits the look-up to workers with those weights and settings, and None means the ones
-        that new requests go to.
+        If the prompt is at most one block long, or there is no choice of workers for the answer to affect,
+        Redis is not asked and the result is empty. `fingerprint` limits the look-up to workers with those
+        weights and settings, and None means the ones that new requests go to.
         """
         prefills, decodes, members = self._candidates(fingerprint)
         if len(prompt.token_ids) <= BLOCK_TOKENS or not self._has_options(prefills, decodes, members):
@@ -64,6 +65,9 @@ class Planner:
 
     def plan(self, query: RouteQuery, fingerprint: str | None) -> RoutePlan | None:
         """Pick the workers for a sequence. Return None if it needs a decode worker and none is usable.
+
+        `CostModel` decides if there are several options. With `--round-robin`, the least recently used worker
+        of each role is picked instead. Decode workers in `query.excluded` are used if there are no others.
 
         `fingerprint` limits the pick to workers with those weights and settings, and None means the ones that
         new requests go to.
@@ -87,7 +91,9 @@ class Planner:
     def _candidates(self, fingerprint: str | None) -> tuple[list[Member], list[Member], list[Member]]:
         """Return three lists: eligible prefill workers, eligible decode workers, and KV cache sources.
 
-        The sources are all usable workers and KV store servers, since any of them may have a cached prefix.
+        Decode workers are those in the gateway's zone, if it has any. No prefill worker is eligible if the
+        route is "local". The sources are all usable workers and KV store servers, since any of them may have
+        a cached prefix.
         """
         router = self._router
         prefills, decodes = (router.usable(role, fingerprint) for role in ("prefill", "decode"))

@@ -10,7 +10,9 @@ A reply is deterministic, so a request that kills a worker does so again at abou
 4. A suspect is banned if it fails in isolation on a worker that can serve a harmless test request.
    A death counts only if all other workers survive it: otherwise it was an outage.
 
-The evidence is kept by tenant and prompt, so a client that gives up and sends again does not reset it.
+The evidence is kept by tenant and prompt, for up to SUSPICION_SECONDS, so a client that gives up and sends
+again does not reset it. Evidence and bans are in each gateway's memory: only the lock of step 2, one for each
+model revision, is shared.
 """
 
 import asyncio
@@ -55,8 +57,8 @@ return 1
 class _IsolationLock:
     """Implements the Redis lock that a gateway holds while it retries a request that may crash workers.
 
-    Only one such request is then retried at a time across all gateways, so none is blamed for another's
-    crash.
+    Only one such request of a model revision is then retried at a time across all gateways, so none is blamed
+    for another's crash. While Redis is unreachable, every gateway acts as if it held the lock.
     """
 
     def __init__(self, node: Node, name: str, on_acquired: Callable[[], None]) -> None:
@@ -66,7 +68,10 @@ class _IsolationLock:
         self._is_wanted = self.is_held = False
 
     def request(self) -> None:
-        """Keep trying to take the lock, and call `on_acquired` once it is held."""
+        """Start taking the lock in the background, and keep renewing it until `release`.
+
+        `on_acquired` is called each time that the lock becomes held.
+        """
         self._is_wanted = True
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._keep())
@@ -124,7 +129,11 @@ class Quarantine:
                 )
 
     def recall(self, state: RetryState) -> None:
-        """Load into `state` the worker crashes recorded for earlier requests of this tenant and prompt."""
+        """Load into `state` the worker crashes recorded for earlier requests of this tenant and prompt.
+
+        This replaces `state.suspicion`, with an empty record if nothing is remembered or the record has
+        expired.
+        """
         remembered = self._suspicions.get(state.key) if self._suspicions else None
         state.suspicion = remembered[0] if remembered and remembered[1] > time.monotonic() else Suspicion()
 
@@ -137,8 +146,12 @@ class Quarantine:
     def admit(self, state: RetryState, plan: RoutePlan) -> bool:
         """Return whether the choice may be sent now to the workers in `plan`.
 
-        A choice that is suspected of crashing workers must wait for its turn, and then reserves its worker.
-        Other choices may not use a reserved worker. After False, ask again when `Router.changed` is set.
+        A choice that is suspected of crashing workers must have been passed to `enqueue`. It waits for its
+        turn, and then this call reserves its worker. Raises RequestError if its prompt has been banned
+        meanwhile.
+
+        Other choices may not use a reserved worker, nor the only decode worker while a suspect is about to
+        reserve it. After False, ask again when `Router.changed` is set.
         """
         if state.is_suspect:
             self.check(state.tenant, state.prompt)  # A copy of it may have been banned meanwhile.
@@ -157,8 +170,8 @@ class Quarantine:
     async def check_worker(self, state: RetryState, worker: Member) -> None:
         """Test the worker with a harmless request, before a retry whose failure would get a prompt banned.
 
-        Raises AttemptError if the worker fails the test. The worker's other requests first get a moment to
-        finish, so that the suspected prompt runs alone if it can.
+        A pass is recorded in `state.attempt`, and a failure raises as `run_control` does. The worker's other
+        requests first get up to DRAIN_SECONDS to finish, so that the suspected prompt runs alone if it can.
         """
         load = self._router.loads.of[worker.id]
         with contextlib.suppress(TimeoutError):
@@ -169,14 +182,18 @@ class Quarantine:
         state.attempt.passed_control.add(worker)
 
     def reserved_for_others(self, state: RetryState) -> set[str]:
-        """Return the ids of workers that are reserved for retrying another choice that may crash them."""
+        """Return the id of the worker that is reserved for a suspected choice, in a set, or an empty set.
+
+        The set is also empty if `state` is itself in the queue of suspects, where it waits for its turn.
+        """
         return {self._reserved.id} if self._reserved and state not in self._suspects else set()
 
     def record_progress(self, state: RetryState, tokens: int, *, is_finished: bool) -> None:
         """Reset the choice's failure counts if it has finished or got well past its last point of failure.
 
-        The choice is then no longer suspected of crashing workers. `tokens` is the length of its reply so
-        far.
+        The choice is then no longer suspected of crashing workers, and any worker reserved for it is freed.
+        Computing PROGRESS_CHUNKS prefill chunks past the failure also clears the suspicion, but leaves
+        `state.failures` as it is. `tokens` is the length of its reply so far.
         """
         has_progressed = is_finished or state.has_progressed(tokens)
         if has_progressed:
@@ -208,7 +225,8 @@ class Quarantine:
     async def record_failure(self, state: RetryState, failure: AttemptError, tokens: int) -> bool:
         """Count a failed attempt, and return True if the prompt is found to crash workers and is now banned.
 
-        `tokens` is the length of the reply so far.
+        `tokens` is the length of the reply so far. This may wait while workers are probed, and the judgement
+        goes on in the background if the caller is cancelled. A worker reserved for the choice is freed.
         """
         state.attempt.workers = []  # A cancellation from here on has nothing to watch.
         self._start_verdict(state, verdict := asyncio.create_task(self._judge(state, failure, tokens)))
@@ -242,7 +260,11 @@ class Quarantine:
         verdict.add_done_callback(self._verdicts.discard)
 
     async def _judge(self, state: RetryState, failure: AttemptError, tokens: int) -> bool:
-        """Record a failure in `state`. If that proves the prompt crashes workers, ban it and return True."""
+        """Record a failure in `state`. If that proves the prompt crashes workers, ban it and return True.
+
+        A worker whose model raised an exception is added to `state.excluded`, and a worker reserved for the
+        choice is freed.
+        """
         state.record_failure_point(tokens)
         is_cause = False
         if isinstance(failure, TurnedAwayError):
@@ -269,6 +291,8 @@ class Quarantine:
         """Record that `worker` failed while running the choice, and return whether the prompt is the cause.
 
         `has_raised` is True if the model raised an exception, and False if the worker became unreachable.
+
+        Nothing is recorded if the worker had to pass a test request first, and had not passed it.
         """
         if state.needs_worker_check(worker):  # The worker failed its test request, or had not had one.
             return False
@@ -292,7 +316,11 @@ class Quarantine:
             del self._suspicions[next(iter(self._suspicions))]
 
     async def _died_alone(self, lost: Member) -> bool:
-        """Return whether the worker is dead while all other workers live, which rules out an outage."""
+        """Return whether the worker is dead while the other workers still answer, which rules out an outage.
+
+        This waits OUTAGE_SECONDS before asking the others. Workers in the same process as `lost`, and those
+        that were already dead when the attempt began, are ignored.
+        """
         if await self._router.answers(lost):  # Only the connection broke.
             return False
         await asyncio.sleep(OUTAGE_SECONDS)

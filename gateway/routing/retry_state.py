@@ -108,6 +108,9 @@ class RetryState:
         """Remember the token position at which the attempt failed, so that later progress can be recognized.
 
         `tokens` is the length of the reply so far, not counting tokens that were held back.
+
+        The recorded reply position is the furthest one so far. But if this attempt failed well before it, the
+        earlier crashes had another cause, and the whole `suspicion` is reset first.
         """
         if 0 < self.attempt.reply_tokens <= self.suspicion.reply_tokens - PROGRESS_TOKENS:
             self.suspicion = Suspicion()  # An earlier request failed at another token, so by another cause.

@@ -34,8 +34,8 @@ T = TypeVar("T")
 class Router:
     """Keeps the list of one model revision's usable workers up to date, with their load and link speeds.
 
-    `Planner` picks among these workers. A worker that fails a call is excluded, which means that it gets no
-    requests until it answers a status call again.
+    `Planner` picks among these workers. A worker that is unreachable or shutting down is excluded, which
+    means that it gets no requests until it answers a status call again.
     """
 
     def __init__(self, node: Node, model_name: str, revision: str, roles: Sequence[Role]) -> None:
@@ -72,7 +72,10 @@ class Router:
 
     @property
     def kv_is_full(self) -> bool:
-        """Whether every decode worker that this gateway would use reports a KV cache above its watermark."""
+        """Whether every decode worker that this gateway would use reports a KV cache above its watermark.
+
+        This is False if there is no such worker.
+        """
         decodes = self.nearest(self.usable("decode"))
         return bool(decodes) and all(self.loads.of[member.id].kv_is_full for member in decodes)
 
@@ -94,7 +97,11 @@ class Router:
         return [role for role in self._roles if role in needed and not self.usable(role)]
 
     def context_limits(self) -> list[int]:
-        """Return the maximum context length of each prefill and decode worker in use."""
+        """Return the maximum context length of each prefill and decode worker in use.
+
+        These are the ready workers with the current fingerprint, including any that are unresponsive. A
+        worker that announces no limit is left out.
+        """
         workers = self._node.members.ready("prefill") + self._node.members.ready("decode")
         return [m.max_model_len for m in workers if m.max_model_len and self._matches(m, self.fingerprint)]
 
@@ -121,8 +128,9 @@ class Router:
     def least_busy(self, members: list[Member], preferred: str = "") -> Member | None:
         """Return the service whose id is `preferred`, or else the least loaded one. None if there are none.
 
-        A tie goes to the least recently used service. This is for work where cached prefixes do not matter:
-        encoding an image, or migrating a reply.
+        Services whose KV cache is not full come first, and then those with the fewest open calls from this
+        gateway. A tie goes to the least recently used service. This is for work where cached prefixes do not
+        matter: encoding an image, or migrating a reply.
         """
 
         def rank(member: Member) -> tuple[bool, bool, int, int]:
@@ -136,10 +144,14 @@ class Router:
     ) -> T:
         """Call `choose` now, and again whenever the workers change, and return its first non-None result.
 
-        Raises UnavailableError if the wait for a worker of `role` is too long, or at once if the revision has
-        never had such a worker. `has_deadline` says that the client gave a timeout: a request on the stable
-        revision then waits until that timeout cancels it. `fingerprint` identifies the weights and settings
-        of the workers that began the reply, and is None for a reply that has not begun.
+        Raises UnavailableError after WORKER_WAIT_SECONDS, or at once if the revision has never had a worker
+        of `role`. On a revision other than the stable one, the limit is CANARY_WAIT_SECONDS. On the stable
+        one, `has_deadline` (the client gave a timeout) removes the limit, and the caller must enforce that
+        timeout.
+
+        `fingerprint` identifies the weights and settings of the workers that began the reply, and is None for
+        a reply that has not begun. It does not filter the results of `choose`. A reply that has begun waits
+        up to LOADING_WAIT_SECONDS while a worker of `role` is starting.
         """
         if (chosen := choose()) is not None:
             return chosen
@@ -199,7 +211,8 @@ class Router:
     def exclude(self, member: Member) -> None:
         """Stop sending requests to a worker until it answers a status call, which is retried meanwhile.
 
-        This is needed because a dead worker's registration takes some seconds to expire.
+        This is needed because a dead worker's registration takes some seconds to expire. A worker that is
+        still starting is not excluded.
         """
         self._exclude_all([member])
 
@@ -208,7 +221,7 @@ class Router:
 
         If the worker is in another zone than the gateway, or else on another host, all workers of that zone
         or host are excluded, because the link may be what has failed. Each is used again once it answers a
-        status call.
+        status call. The estimates of the links from the worker's zone to other zones are expired too.
         """
         me, workers = self._node.members.me, self._workers()
         if member.zone != me.zone:
@@ -223,7 +236,11 @@ class Router:
         return status is not None and status.state == "ready"
 
     async def dies_in_step(self, member: Member) -> bool:
-        """Wait until the worker finishes a step, is idle or dies, and return whether it died."""
+        """Wait until the worker finishes a step, is idle or dies, and return whether it died.
+
+        A worker counts as dead, and is excluded, as soon as it fails a status call. The result is False if it
+        was last seen draining, since it was then meant to exit.
+        """
         if member not in self._step_watches:  # One watch serves a burst of cancelled requests.
             self._step_watches[member] = watch = asyncio.create_task(self._watch_step(member))
             watch.add_done_callback(lambda _: self._step_watches.pop(member))
@@ -280,7 +297,9 @@ class Router:
         """Recompute which workers are usable, and how many sequences they can run, from the live services.
 
         If the workers have different fingerprints (digests of their weights and settings), this also picks
-        the one fingerprint that new requests go to.
+        the one fingerprint that new requests go to. It then wakes the tasks that wait on `changed`, and calls
+        `on_change`. While Redis is unreachable, workers in other zones are excluded until they answer a
+        status call.
         """
         self._usable.clear()
         zone, members = self._node.members.me.zone, [m for m in self._workers() if m.role != "kvstore"]

@@ -59,7 +59,10 @@ class SharedInputs:
         self._holds: dict[tuple[str, str], _Hold] = {}  # By the ids of the input and the worker.
 
     def fill(self, sequence: sequence_pb2.Sequence, choice: Choice) -> None:
-        """Write the choice's prompt and constraints into `sequence`, as ids if they were uploaded."""
+        """Write the choice's prompt and constraints into `sequence`: by id if shared, and otherwise in full.
+
+        This does not upload anything, so call `send` first.
+        """
         if prompt_id := self._ids.get(id(choice.prompt)):
             sequence.shared_prompt, sequence.cache_salt = prompt_id, choice.prompt.message.cache_salt
         else:
@@ -74,6 +77,8 @@ class SharedInputs:
 
         Returns True if it had to wait for an upload. Returns False, without yielding to the event loop, if
         the workers already had everything.
+
+        A failed upload raises what `classify_failure` returns for it.
         """
         waiting = []
         for input_id, worker in self._needs(choice, workers):

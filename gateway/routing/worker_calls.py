@@ -67,7 +67,11 @@ class WorkerCall:
             self._transfer.enter_context(router.links.transferring(worker, plan.prefill, plan.transfer_bytes))
 
     async def read(self) -> SequenceUpdate | None:
-        """Return the worker's next update, or None if it has ended the stream."""
+        """Return the worker's next update, or None if it has ended the stream.
+
+        The update's load report is applied to the worker's load. If the call fails, this stops counting it
+        and raises what `classify_failure` returns.
+        """
         try:
             response: Any = await self.call.read()
         except grpc.aio.AioRpcError as error:
@@ -155,7 +159,9 @@ class AttemptCalls:
     async def read(self) -> SequenceUpdate | None:
         """Return the next update from either worker, or None if a draining worker asks to move the sequence.
 
-        Raises AttemptError if a call fails in a way that a retry may fix, or if all streams have ended.
+        After None, that worker is excluded from routing, and `take_migration` describes the move. Raises
+        AttemptError if a call fails in a way that a retry may fix, or if all streams have ended. Other
+        failures raise what `classify_failure` returns.
         """
         while self._reading:
             try:

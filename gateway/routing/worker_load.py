@@ -42,6 +42,8 @@ class CallLoad:
         """Update the worker's prefill speed and backlog from the load report in one of this call's updates.
 
         `is_prompt_done` says that the call has finished its prefill, and counts as decoding from here on.
+
+        If the prefill has finished and the report has no speed, the worker's backlog is taken to be empty.
         """
         load, now = self._load, time.monotonic()
         if is_prompt_done and not self._is_replying:

@@ -78,8 +78,9 @@ class Generation:
     def route(self) -> str:
         """How the prompt was computed: "split" (on a prefill worker) or "local" (on the decode worker).
 
-        The value is known from the first iteration on. It is "none" for a resumed stream that needed no
-        worker, because its whole reply was already saved.
+        This describes the request's first attempt, or its first since a fallback to another revision. The
+        value is known from the first iteration on. It is "none" for a resumed stream that needed no worker,
+        because its whole reply was already saved.
         """
         return self._context.route or "none"
 
@@ -89,7 +90,11 @@ class Generation:
         return {ROUTE_HEADER: self.route, REVISION_HEADER: self.revision.name}
 
     def usage(self) -> Usage:
-        """Return the request's token counts so far."""
+        """Return the request's token counts so far.
+
+        Prompt and cached tokens count once for each prompt, whatever `n` is. Completion tokens are summed
+        over all choices, and include those from a resumed stream's earlier connections.
+        """
         one_for_each_prompt = self.choices[:: self.request.n]
         # The client of a resumed stream may have more of a choice than the journal does.
         lengths = map(max, (len(choice.token_ids) for choice in self.choices), self.position.offsets)
@@ -110,7 +115,9 @@ class Generation:
     async def __anext__(self) -> list[Delta]:
         """Wait for new deltas and return them all, or return [] when a progress report is due.
 
-        If the request has failed, its error is raised once all earlier deltas have been returned.
+        A resumable stream is saved to Redis before the deltas are returned. A request that was paused for its
+        unread output goes on once the reader has caught up. If the request has failed, its error is raised
+        once all earlier deltas have been returned.
         """
         self.check_not_stalled()
         self._last_read_at = None
@@ -159,7 +166,12 @@ class Generation:
         return choice.index in self._unfinished
 
     def add(self, choice: Choice, update: SequenceUpdate) -> None:
-        """Apply a worker's update to a choice, and buffer the resulting delta for the reader."""
+        """Apply a worker's update to a choice, and buffer the resulting delta for the reader.
+
+        An update with no tokens and no finish reason advances the prefill progress instead. The delta is also
+        recorded in the latency metrics, and in the journal of a resumable stream. If more than BACKLOG_TOKENS
+        are unread, the request is paused.
+        """
         if not (update.token_ids or update.finish_reason or choice.finish_reason):
             if not self._progress.num_computed_tokens:
                 self._changed.set()  # The reader starts to time its progress reports.
@@ -219,7 +231,8 @@ class Generation:
     def fail(self, error: Exception) -> None:
         """Stop generating for good. The reader gets the buffered deltas, and then `error` is raised to it.
 
-        Only the first call has any effect.
+        If every choice has already finished, the reader sees a normal end instead. Does nothing after an
+        earlier `fail` or `close`.
         """
         if "ended" not in self.pause.reasons:
             self.pause.add("ended")
@@ -229,7 +242,8 @@ class Generation:
     async def keep_journal_alive(self, journal: Journal) -> None:
         """Periodically save a resumable stream's record in Redis, so that it does not expire during a lull.
 
-        Runs until cancelled. If another connection has resumed the stream, this fails the stream and returns.
+        Runs until cancelled, but saves nothing before the reader's first save or after a failure. If another
+        connection has resumed the stream, this fails the stream and returns.
         """
         try:
             while True:
@@ -240,7 +254,11 @@ class Generation:
             self.fail(error)
 
     async def end_if_unread(self) -> None:
-        """Run in the background, and end the request if its output is left unread for STALL_SECONDS."""
+        """Wait until the reader has stayed away for STALL_SECONDS, then close the request's context.
+
+        Run this as a background task. The time counts from the last iteration that returned, and not while
+        the reader is waiting for output. A later read raises UnavailableError.
+        """
         seconds = STALL_SECONDS
         while seconds > 0:
             await asyncio.sleep(seconds)

@@ -3,8 +3,8 @@
 The gateway that resumes a stream rebuilds everything else, including the text, from the body and the tokens.
 A journal is one Redis list: an epoch number that identifies the current writer, a JournalHead, and then
 JournalEntry messages. All but the epoch are encrypted. Resuming increases the epoch, so that the previous
-writer's appends are refused. A random fraction in the epoch decides between two connections that resume at
-once.
+writer's appends are refused once the new one has saved. A random fraction in the epoch decides between two
+connections that resume at once.
 """
 
 import asyncio
@@ -77,9 +77,13 @@ class Journals:
         return Journal(self, request_id, self._key(tenant, request_id), head, epoch=1, entries=[])
 
     async def find(self, tenant: str, request_id: str) -> "Journal":
-        """Load a stream's saved request and tokens from Redis to resume it, or raise NotFoundError.
+        """Load a stream's saved request and tokens from Redis, in order to resume the stream.
 
-        The tenant is part of the Redis key, so another tenant's stream looks the same as an expired one.
+        Raises NotFoundError if there is no such stream, UnavailableError if Redis is unreachable, and
+        RequestError if the stream cannot be decrypted or is from another release. The tenant is part of the
+        Redis key, so another tenant's stream looks the same as an expired one.
+
+        The previous connection is locked out only when the returned journal is first saved.
         """
         key, items = self._key(tenant, request_id), []
         try:
@@ -174,7 +178,11 @@ class Journal:
         return map(JournalEntry.FromString, self._entries)
 
     def record(self, delta: Delta, cached_tokens: int | None) -> None:
-        """Append a delta's tokens and logprobs in memory. `save` writes them to Redis."""
+        """Append a delta's tokens and logprobs in memory. `save` writes them to Redis.
+
+        A choice's first delta also records `cached_tokens`, the prompt's prefix cache hit, for which None
+        counts as 0. A prompt's logprobs are recorded only once for all of its choices.
+        """
         update = SequenceUpdate(
             offset=delta.offset,
             token_ids=delta.token_ids,
@@ -191,7 +199,8 @@ class Journal:
     async def save(self) -> None:
         """Write the new entries to Redis, unless Redis is unreachable or an earlier write is still running.
 
-        A slow write finishes in the background, and this returns without waiting for it. Raises
+        This also renews the journal's expiry, and rewrites it whole if Redis has lost it. The wait is
+        limited: a slow write finishes in the background, and Redis errors are not raised. Raises
         UnavailableError once another connection has resumed the stream.
         """
         self.has_been_saved = True

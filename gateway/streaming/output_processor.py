@@ -113,7 +113,13 @@ class Choice:
         return len(self._prompt_logprobs) < wanted
 
     def absorb(self, update: SequenceUpdate) -> Delta | None:
-        """Apply a worker's update, and return the delta that it adds, or None if it has nothing new."""
+        """Apply a worker's update, and return the delta that it adds, or None if it has nothing new.
+
+        Prompt logprobs from an update with no tokens are stored, and come with the choice's first delta.
+        Tokens that the choice already has are skipped, and those after a stop condition are dropped. Raises
+        WorkerError if the update leaves a gap in the tokens, or if the reply begins before all the requested
+        prompt logprobs have come.
+        """
         offset = len(self.token_ids)
         if offset == 0:
             self._absorb_prompt(update)

@@ -34,6 +34,8 @@ class StreamPosition:
         The id has each choice's number of received tokens, separated by dots. A letter may follow a number:
         `r` if the client has only the chunk with the role, `t` if it has all the text but no finish reason,
         and `f` if it has the finish reason too.
+
+        An empty `text` means that the client has nothing. Raises RequestError if the id is malformed.
         """
         parts = text.split(".") if text else []
         if not all(re.fullmatch("[0-9]{1,10}[tf]?|0r", part) for part in parts):
@@ -72,8 +74,9 @@ class StreamPosition:
     def split(self, choice: Choice, update: SequenceUpdate) -> Iterable[SequenceUpdate]:
         """Return the updates to apply in place of `update`, so that no delta mixes received and new tokens.
 
-        If the client already has the update's first tokens, the result is a copy with only those tokens, and
-        then the whole update. Otherwise it is the update alone.
+        If the update brings the choice up to or past the last token that the client has, the result is a copy
+        that ends at that token and has no finish reason, and then the whole update, whose repeated tokens
+        `Choice.absorb` skips. Otherwise it is the update alone.
         """
         offset = self.offsets[choice.index]
         if not len(choice.token_ids) < offset <= update.offset + len(update.token_ids):
@@ -85,7 +88,10 @@ class StreamPosition:
         return known, update
 
     def unseen(self, delta: Delta) -> Delta | None:
-        """Return the part of a delta that the client lacks: all of it, only its finish reason, or None."""
+        """Return the part of a delta that the client lacks: all of it, only its finish reason, or None.
+
+        The delta must not mix received and new tokens, which `split` ensures.
+        """
         if delta.index in self.finished:
             return None
         if delta.offset >= self.offsets[delta.index]:

@@ -109,7 +109,10 @@ class StopMatcher:
         return self._visible(held)
 
     def skip(self, piece: str) -> str:
-        """Return a piece of text without searching it for stop strings, as is needed before `min_tokens`."""
+        """Return a piece of text, less any placeholders, without searching it for stop strings.
+
+        This is for the text that comes before `min_tokens` is reached.
+        """
         return self._visible(piece)
 
     def _visible(self, text: str) -> str:
@@ -117,7 +120,10 @@ class StopMatcher:
 
 
 def _partial_start(text: str, stop: str, earliest: int) -> int:
-    """Return the index, at least `earliest`, of the longest suffix of `text` that is a prefix of `stop`."""
+    """Return the index, at least `earliest`, of the longest suffix of `text` that is a prefix of `stop`.
+
+    The result is `len(text)` if there is no such suffix.
+    """
     start = text.find(stop[0], max(len(text) - len(stop), earliest))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
