@@ -31,7 +31,8 @@ async def run_cancellable(work: Callable[[], T], executor: Executor | None = Non
     """Run `work` in a thread, and return its result.
 
     If the task is cancelled, the work stops at its next `raise_if_cancelled`. The cancellation propagates
-    only after that, so a semaphore held around this call counts the threads that really run.
+    only after that, so a semaphore held around this call counts the threads that really run. The thread comes
+    from `executor`, or from the event loop's default executor if that is None.
     """
     cancelled = threading.Event()
 

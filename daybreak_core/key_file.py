@@ -48,7 +48,10 @@ class Key(_Table):
 
 
 class TenantLimits(_Table):
-    """Holds a tenant's weight in fair queueing (`share`) and its quotas. A quota of None is unlimited."""
+    """Holds a tenant's weight in fair queueing (`share`) and its quotas. A quota of None is unlimited.
+
+    By default, `resumable_bytes_per_minute` is 64 MiB and the other quotas are unlimited.
+    """
 
     share: float = Field(1, ge=0.001, le=1_000_000)
     requests_per_minute: int | None = Field(None, ge=1)

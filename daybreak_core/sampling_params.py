@@ -76,7 +76,7 @@ def _parameter(
     """Return a dataclass field whose metadata describes a `Parameter`.
 
     `default` is the field's default, or MISSING if the field is required. Requests have the same default,
-    unless `request_default` is given.
+    unless `request_default` is given. A `request_default` of None means that there is no fixed default.
     """
     metadata = {
         "description": description,
@@ -93,7 +93,10 @@ def _parameter(
 class SamplingParams:
     """Holds the sampling parameters of one of a request's `n` outputs (choices), as the engine uses them.
 
-    The gateway has validated every value and filled in the request's defaults.
+    The gateway has validated every value and filled in the request's defaults. Those are in `PARAMETERS`, and
+    can differ from this class's own defaults, where `temperature` is 0 (greedy) and `seed` is 0. For
+    `logprobs` and `prompt_logprobs`, None reports nothing, and 0 reports each token's own log-probability
+    with no alternatives.
     """
 
     max_tokens: int = _parameter(

@@ -33,7 +33,8 @@ def discard(task: asyncio.Future[Any]) -> None:
 def is_cancelling() -> bool:
     """Return whether the current task has been asked to cancel.
 
-    A loop that calls Redis must check this, because the Redis client may swallow the CancelledError.
+    A loop that calls Redis must check this, because the Redis client may swallow the CancelledError. Outside
+    a task, the result is False.
     """
     task = asyncio.current_task()
     return task is not None and task.cancelling() > 0

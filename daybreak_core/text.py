@@ -11,7 +11,11 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def decode_text(data: bytes, errors: str = "strict") -> str:
-    """Decode bytes as the WHATWG Encoding standard does: UTF-8, or UTF-16 after a byte-order mark."""
+    """Decode bytes as UTF-8, or as UTF-16 if they start with its byte-order mark. Any mark is dropped.
+
+    This is the WHATWG Encoding standard's rule. `errors` is as for `bytes.decode`, so by default invalid
+    bytes raise UnicodeDecodeError.
+    """
     text: str = webencodings.decode(data, webencodings.UTF8, errors)[0]
     return text
 

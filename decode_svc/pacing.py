@@ -19,8 +19,8 @@ PAUSE_BUDGET_SECONDS = 2.0
 def competes_with_prefill(settings: Settings) -> bool:
     """Return whether the prefill and decode workers on this host together have more threads than cores.
 
-    With --role the result is always False, because a service that was started alone does not know which other
-    workers share its host.
+    The result is False if there is no prefill worker. It is also False with --role, because a service that
+    was started alone does not know which other workers share its host.
     """
     cores = cpu_limit()
     threads = (settings.threads or cores) * (settings.prefill_workers + settings.decode)
@@ -37,9 +37,11 @@ class Pacer:
     def pause_after(self, step_seconds: float, statuses: Sequence[RequestStatus]) -> float:
         """Return the seconds to pause after a decode step, given its duration and all requests' statuses.
 
-        The pause is proportional to the number of requests that wait for prefill, divided by the number that
-        are decoding. The first waiting request is not counted, so a single prompt, however long, causes no
-        pause.
+        The pause is proportional to the step's duration and to the number of requests that wait for prefill,
+        divided by the number that are decoding. It is 0 if none is decoding. The first waiting request is not
+        counted, so a single prompt, however long, causes no pause. A pause is at most `MAX_PAUSE_SECONDS`,
+        and is charged to a budget of `PAUSE_BUDGET_SECONDS`, which refills when the number of decoding
+        requests grows.
         """
         queued = statuses.count(RequestStatus.NEW) + statuses.count(RequestStatus.LOADING_KV) - 1
         running = statuses.count(RequestStatus.RUNNING)

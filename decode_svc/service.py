@@ -23,7 +23,11 @@ class DecodeService(DecodeServicer):
         self._worker = worker
 
     async def Decode(self, request: DecodeRequest, context: RpcContext) -> None:  # type: ignore[override]
-        """Stream a request's output tokens until it finishes, or a drain migrates it to another worker."""
+        """Stream a request's output tokens until it finishes, or a drain migrates it to another worker.
+
+        In a migration, the call stays open and holds the request's KV cache until the target has pulled it or
+        a timeout has passed.
+        """
 
         async def send(update: SequenceUpdate) -> None:
             await context.write(DecodeResponse(update=update))

@@ -3,9 +3,10 @@
 A store node is a service that runs no model and only caches KV blocks for the workers. A frame is one cached
 item (a KV block, a recurrent state checkpoint or an image's embeddings) with a checksummed header.
 
-A prefix that any worker or store node holds is a cache hit for all the others. Blocks move peer to peer, and
-Redis only says where they are. Cached state is never the only copy of anything, so every failure costs only a
-recompute. All formats here are internal, and change under a new version number.
+A prefix that a worker or store node holds can be a cache hit for any worker that may call it and has the same
+weights and numerics. Blocks move peer to peer, and Redis only says where they are. Cached state is never the
+only copy of anything, so every failure costs only a recompute. All formats here are internal, and change
+under a new version number.
 
 - Formats: `keys` hashes blocks, `frame` wraps them with a checksum, and `wire` cuts frames into messages.
 - Finding blocks: each service publishes what it has through `index`, and `lookup` queries that.

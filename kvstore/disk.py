@@ -39,7 +39,9 @@ class DiskTier:
     def __init__(self, folder: Path) -> None:
         """Lock `folder` for this process, and delete cache files of other format versions.
 
-        Files that Daybreak did not create are left alone.
+        The folder is created if it is missing, and files beside its `daybreak-kv-VERSION` subfolders are left
+        alone. Raises SetupError if it is not writable, or if another process keeps it locked for
+        `LOCK_SECONDS`.
         """
         self.folder = folder
         self._root = folder / f"daybreak-kv-{VERSION}"
@@ -69,7 +71,7 @@ class DiskTier:
         """Return this folder's random id, creating and saving the id on first use.
 
         KV blocks are assigned to store nodes by this id, so a restarted node is assigned the blocks that it
-        has.
+        has. If the id cannot be saved, each call returns a new one.
         """
         file = self._root / "identity"
         with contextlib.suppress(OSError):
@@ -87,7 +89,7 @@ class DiskTier:
     def scan(self) -> list[tuple[int, Entry]]:
         """List the KV blocks on disk as (time of last use in nanoseconds, entry), without opening any file.
 
-        Unfinished and unrecognized files in the cache's subfolders are deleted.
+        Unfinished, duplicate and unrecognized files in the cache's subfolders are deleted.
         """
         found: dict[bytes, tuple[int, Entry]] = {}
         for path in self._root.glob("??/*"):

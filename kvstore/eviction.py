@@ -47,15 +47,19 @@ def weight_of_use(tokens: int, priority: int, useful_share: float = 1) -> float:
     """Return how much one use of a prefix of `tokens` tokens counts toward keeping its KV blocks cached.
 
     The result is for `Entry.weight`: the log2 of the cost to recompute the prefix, per stored byte. A longer
-    prefix and a more urgent request (a lower `priority`) weigh more. `useful_share` is the fraction of the
-    stored bytes that are KV blocks, as opposed to a checkpoint of recurrent state.
+    prefix and a more urgent request (a lower `priority`) weigh more. Each step of priority doubles or halves
+    the cost, but only between -2 and 2. `useful_share` is the fraction of the stored bytes that are KV
+    blocks, as opposed to a checkpoint of recurrent state.
     """
     urgency = max(-_MAX_PRIORITY_DOUBLINGS, min(_MAX_PRIORITY_DOUBLINGS, -priority))
     return math.log2((1 + tokens / _DOUBLE_COST_TOKENS) * useful_share) + urgency
 
 
 def charged_bytes(size: int) -> int:
-    """Return how many bytes of a cache's budget an item of `size` bytes takes: the next 4 KiB multiple."""
+    """Return how many bytes of a cache's budget an item of `size` bytes takes.
+
+    That is the first multiple of 4 KiB above `size`, so an item of exactly 4 KiB takes 8 KiB.
+    """
     return (size // _GRAIN + 1) * _GRAIN
 
 
@@ -67,7 +71,10 @@ class _Stats:
 
 
 class EvictionPolicy:
-    """Chooses which KV blocks one cache tier (memory or disk) admits and evicts, within `budget` bytes."""
+    """Chooses which KV blocks one cache tier (memory or disk) admits and evicts, within `budget` bytes.
+
+    A budget of 0 admits nothing. The policy only keeps the accounts: the caller stores and deletes the data.
+    """
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
@@ -92,7 +99,7 @@ class EvictionPolicy:
         """Count one use of each KV block in `entries`, add the new ones, and evict to stay within budget.
 
         Return the new entries that the caller should store, and the names of the stored blocks that it should
-        delete.
+        delete. A new block that is itself evicted at once is in neither list.
 
         `is_copy` means that the blocks are only being moved between store nodes. Blocks that are already
         tracked then get no extra use, and no use count decays.
@@ -117,7 +124,7 @@ class EvictionPolicy:
         return list(new.values()), evicted
 
     def trim(self) -> list[bytes]:
-        """Evict entries until the budget is met, and return their names."""
+        """Evict the lowest-valued entries until the budget is met, and return their names."""
         evicted = []
         while self.used > self.budget:
             score, _, name = heapq.heappop(self._heap)

@@ -1,7 +1,8 @@
 """Fetches a sequence of KV blocks from several peers or cache tiers at once, and yields them in order.
 
-Each block travels as a frame: its bytes with a checksummed header. If a source fails, no error is raised and
-another source is asked. If there is none, the sequence ends early and the caller recomputes the rest.
+Each block travels as a frame: its bytes with a checksummed header. If a source's transfer fails,
+`gather_frames` logs that and asks another source. If there is none, the sequence ends early and the caller
+recomputes the rest.
 """
 
 import asyncio
@@ -63,7 +64,9 @@ async def gather_frames(headers: Sequence[FrameHeader], sources: Sequence[Sequen
 
     `sources[i]` lists the sources that should have block i. The iteration stops at the first block that none
     of its sources delivers. The blocks are divided among the sources, which are read concurrently with one
-    call each. When a source fails or lacks a block, the remaining blocks are divided again.
+    call each. Each block goes to the source with the lowest `distance`, and then the fewest blocks so far,
+    but a source that has had a miss comes last. When a source lacks a block or fails with one of
+    `TRANSFER_ERRORS`, the remaining blocks are divided again. Any other exception is raised.
     """
     done = 0
     failed: set[KVSource] = set()
@@ -136,7 +139,7 @@ class Fetcher:
         self._node = node
 
     def count(self, address: str, size: int) -> None:
-        """Add `size` to the bytes received from `address`."""
+        """Add `size` to the bytes received from `address`, and to the total from all peers."""
         if address not in self.bytes_from:  # When a new sender appears, forget those that have left the mesh.
             listed = {member.address for member in self._node.members.all()}
             self.bytes_from = {a: total for a, total in self.bytes_from.items() if a in listed} | {address: 0}
@@ -147,7 +150,8 @@ class Fetcher:
         """Look up in Redis which of the services `members` hold each KV block in `headers`.
 
         Return one list of sources per block, for `gather_frames`. Each source's `distance` makes that
-        function prefer services in this service's network zone, and then workers over store nodes.
+        function prefer services in this service's network zone, and then workers over store nodes. If Redis
+        is unreachable, every list is empty.
         """
         zone = self._node.members.me.zone
         sources = {
@@ -166,8 +170,9 @@ class Fetcher:
     async def read(self, address: str, headers: Sequence[FrameHeader], is_copy: bool = True) -> Frames:
         """Fetch the KV blocks that `headers` name from the peer at `address`, and yield them in order.
 
-        The iteration stops at the first block that the peer lacks. `is_copy` means that the blocks are wanted
-        for storage and not for a request, so the peer does not count cache hits.
+        The iteration stops at the first block that the peer lacks. A failed call, a damaged block or
+        `SILENCE_SECONDS` without a message raises one of `TRANSFER_ERRORS`. `is_copy`, the default, means
+        that the blocks are wanted for storage and not for a request, so the peer does not count cache hits.
         """
         request = FetchRequest(
             names=[header.name for header in headers],

@@ -56,7 +56,8 @@ class FrameHeader:
     """Identifies a cached item, such as a KV block, by its kind, hash and size.
 
     It also encodes and checks the checksummed header that precedes the item on the network and on disk. A
-    receiver builds the `FrameHeader` that it expects, and rejects data whose header differs.
+    receiver builds the `FrameHeader` that it expects, and rejects data whose header differs. A `size` of None
+    accepts a payload of any size.
     """
 
     kind: FrameKind
@@ -68,7 +69,7 @@ class FrameHeader:
     def named(cls, name: bytes, size: int | None = None) -> "FrameHeader":
         """Build a header from a cached item's name: one byte for its kind, followed by its hash.
 
-        Raises ValueError if `name` is malformed.
+        `size` is the payload's expected size, and None accepts any. Raises ValueError if `name` is malformed.
         """
         if len(name) != 1 + KEY_BYTES:
             raise ValueError("a name is a kind and a key")

@@ -71,7 +71,8 @@ class BlockIndex:
     async def publish(self) -> None:
         """Write the queued additions and removals of KV blocks to this service's set in Redis.
 
-        If Redis has lost the set or an earlier write failed, rewrite the whole set.
+        If Redis has lost the set or an earlier write failed, rewrite the whole set. A Redis failure is not
+        raised, and leaves that rewrite to the next call.
         """
         self._wake.clear()
         changes, self._changes = self._changes, {}

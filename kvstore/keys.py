@@ -66,6 +66,7 @@ def embeddings_key(fingerprint: bytes, tenant: str, digest: bytes, cache_salt: b
     """Return the cache key of an image's embeddings in the shared KV store.
 
     `digest` is the image's hash, and `fingerprint` identifies the vision encoder's weights and numerics.
+    `cache_salt` is the result of `salt_digest`, and is empty for a request without a salt.
     """
     return _root_key(_EMBEDDINGS_DOMAIN, fingerprint, tenant.encode(), digest, cache_salt=cache_salt)
 
@@ -73,7 +74,9 @@ def embeddings_key(fingerprint: bytes, tenant: str, digest: bytes, cache_salt: b
 class KeyChain:
     """Computes and holds the prefix-caching hashes (keys) of one token sequence's full KV blocks.
 
-    The list `keys` only grows, so any thread may read it.
+    The list `keys` starts empty and only grows, through `extend`, so any thread may read it. The keys also
+    depend on the model's `fingerprint`, the tenant, the prompt's images, and `cache_salt`, which is the
+    result of `salt_digest`.
     """
 
     def __init__(
@@ -102,8 +105,8 @@ class KeyChain:
     def tail_key(self, tokens: NDArray[np.int32]) -> bytes:
         """Return the hash of the partial block at the end of `tokens`, which may be empty.
 
-        A KV transfer sends the state after its last full block under this hash. It never equals a full
-        block's.
+        Call `extend` with the same tokens first. A KV transfer sends the state after its last full block
+        under this hash. It never equals a full block's.
         """
         return self._hash(len(tokens) // BLOCK_TOKENS, tokens)
 

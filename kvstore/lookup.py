@@ -1,7 +1,7 @@
 """Queries the Redis index for which workers and store nodes have cached how much of a prompt.
 
 Workers use it to fetch prefixes, and gateways to route requests. While Redis is unreachable, every look-up is
-a miss, after one wait of at most 0.5 s.
+a miss, after one wait of about 0.5 s.
 """
 
 import logging
@@ -109,7 +109,11 @@ class PrefixHits:
 
 
 class IndexLookup:
-    """Reads the block index in Redis. Each method takes one round trip, however many keys it is given."""
+    """Reads the block index in Redis. A look-up takes one round trip, however many keys it has.
+
+    If Redis fails, the look-up reports no hits and raises nothing. The index can be stale, so a hit is only a
+    hint.
+    """
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -121,7 +125,9 @@ class IndexLookup:
         """Return how many leading KV blocks of a prompt each worker in `members` has cached.
 
         `keys` are the hashes of the prompt's consecutive blocks. The store nodes in `members` get one
-        combined count. With `with_state_checkpoint`, a hit must end at a checkpoint of the recurrent state.
+        combined count. With `with_state_checkpoint`, a hit must end at a checkpoint of the recurrent state. A
+        count can be too high if a block in the middle of the prefix is missing. Workers with no hit are left
+        out, and among very many workers so are some with short hits.
         """
         if not keys or not members:
             return PrefixHits()
@@ -137,9 +143,9 @@ class IndexLookup:
         return PrefixHits({worker: n for worker, n in zip(workers, held, strict=True) if n}, stored)
 
     async def holders(self, names: Sequence[bytes], members: Sequence[Member]) -> list[list[Member]]:
-        """Return, for each KV block in `names`, the services among `members` that have cached it.
+        """Return, for each KV block in `names`, the services among `members` that the index lists for it.
 
-        Each list keeps the order of `members`.
+        Each list keeps the order of `members`. If Redis is unreachable, every list is empty.
         """
         found: list[list[Member]] = [[] for _ in names]
         asked = [(member, start) for member in members for start in range(0, len(names), _BATCH)]

@@ -38,7 +38,8 @@ EXCLUSION_SECONDS = 30.0
 class RendezvousHash:
     """Assigns each KV block to the KV store nodes that should hold it, by rendezvous hashing.
 
-    When a node joins or leaves, only the blocks that are assigned to that node move.
+    When a node joins or leaves, only the blocks that are assigned to that node move. Each block gets as many
+    nodes as the largest --kv-replicas among `nodes`, or all of them if there are fewer.
     """
 
     def __init__(self, nodes: Sequence[Member]) -> None:
@@ -78,8 +79,9 @@ class StorePool:
     async def keep(self, entries: Sequence[Entry]) -> None:
         """Save the KV blocks `entries` to the store nodes that they are assigned to.
 
-        Each node counts a use of its blocks for eviction, and fetches those that it lacks from this service.
-        The call returns when the nodes have finished.
+        Each node counts a use of its blocks for eviction, and fetches from this service those that it lacks
+        and that its eviction policy admits. The call returns when the nodes have finished. If a node fails,
+        or there is none, the blocks go unsaved and no error is raised.
         """
         share_out = RendezvousHash(self.nodes()).shares
         is_long = len(entries) > _INLINE_ENTRIES
@@ -92,7 +94,8 @@ class StorePool:
         """Ask the store node `owner` to cache the KV blocks `entries`, fetching them from this service.
 
         If the call fails, or is skipped because the node timed out recently, the response lists every block
-        as lacking. `is_copy` marks a move between store nodes, which does not count as a use of the blocks.
+        as lacking. `is_copy` marks a move between store nodes, which does not count as a use of the blocks. A
+        node that answers fills in `lacking` only for such a move.
         """
         now, rejection = time.monotonic(), pb.KeepResponse(lacking=[entry.name for entry in entries])
         self._slow_until = {node: until for node, until in self._slow_until.items() if until > now}

@@ -53,8 +53,8 @@ class Rebalancer:
     async def _balance(self, owners: list[Member]) -> bool:
         """Offer each local KV block to the store nodes that it is assigned to among `owners`.
 
-        Blocks that have moved away are deleted. Return False if a copy failed or the set of nodes changed
-        meanwhile.
+        A block that is not assigned to this node is deleted here once its assigned nodes have it, unless this
+        node is draining. Return False if a copy failed or the set of nodes changed meanwhile.
         """
         me, placement = self._node.id, RendezvousHash(owners)
         if owners != self._owners():

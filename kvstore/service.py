@@ -40,7 +40,9 @@ class StoreServicer(KVSourceServicer):
         """Cache the KV blocks that the request lists, fetching the missing ones from the caller.
 
         Each block counts as used, unless the request is a copy between store nodes. A block that the eviction
-        policy does not admit is not fetched.
+        policy does not admit is not fetched. The response says whether all admitted blocks arrived. For a
+        copy, it also lists the blocks that are not on this node's disk, or not in its memory if it has no
+        disk.
         """
         try:
             entries = [_checked(entry) for entry in request.entries]

@@ -65,7 +65,9 @@ class Lease:
 class KVSourceServicer:
     """Implements the gRPC calls by which peers read this service's KV blocks: `Fetch` and `Release`.
 
-    Workers and store nodes subclass it to add their own calls.
+    Workers, store nodes and the vision service subclass it. The constructor's `read` returns an item's bytes,
+    or None on a miss. `is_in_memory` says whether `read` is quick enough for the event loop. If it is False
+    for any item of a `Fetch`, all of that call's items are read on a thread.
     """
 
     def __init__(self, transport: Transport, read: Read, is_in_memory: Callable[[FrameHeader], bool]) -> None:

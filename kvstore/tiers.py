@@ -1,7 +1,7 @@
 """Caches KV blocks in host memory and on disk, for a worker's KV offloading or inside a store node.
 
 Blocks are written through to both tiers, and each tier evicts by its own budget. So eviction never has to
-wait for a copy, and a crash loses only the blocks that were being written.
+wait for a copy, and when the process crashes, the disk loses only the blocks that were being written.
 """
 
 import asyncio
@@ -40,7 +40,10 @@ _READERS = 8
 
 
 def store_memory_bytes(settings: Settings) -> int:
-    """Return how many bytes of host memory a KV store service may fill with cached blocks."""
+    """Return how many bytes of host memory a KV store service may fill with cached blocks.
+
+    That is --kv-store-memory-bytes, or by default the lesser of 1 GiB and half of the process's memory limit.
+    """
     return settings.kv_store_memory_bytes or min(DEFAULT_STORE_MEMORY_BYTES, memory_limit() // 2)
 
 
@@ -76,8 +79,10 @@ class Tiers:
     ) -> AsyncIterator["Tiers"]:
         """Open a KV cache of `memory_bytes` in host memory and, if `folder` is given, `disk_bytes` on disk.
 
-        Blocks that are already in `folder` are kept. If `disk_bytes` is None, the disk's budget depends on
-        its free space.
+        A `memory_bytes` of 0 means no memory tier. If `disk_bytes` is None or 0, the disk's budget is half of
+        the space that the cache could take, but no less than it already holds and at most 64 GiB, and grows
+        with the free space. `folder` is locked while the context is open. Blocks that are already in it are
+        kept, except that those beyond the budget are deleted.
         """
         disk = await asyncio.to_thread(DiskTier, folder) if folder else None
         try:
@@ -130,7 +135,9 @@ class Tiers:
     def read(self, header: FrameHeader, is_hit: bool) -> bytes | None:
         """Return a KV block's bytes from memory or disk, or None on a miss, damage or a disk timeout.
 
-        This may block. `is_hit` says whether to count the read as a cache hit.
+        This may block. A damaged file is deleted, and after a timeout the disk is skipped until that read
+        ends. `is_hit` says whether to count the read as a cache hit. A read does not count as a use for
+        eviction: only `keep` does that.
         """
         name = header.name
         if (payload := self._payloads.get(name)) is not None:
@@ -154,7 +161,8 @@ class Tiers:
     async def stream(self, headers: Sequence[FrameHeader], is_hit: bool = True) -> Frames:
         """Yield (header, payload) for each cached KV block in `headers`, stopping at the first miss.
 
-        Disk reads run on a thread. `is_hit` says whether to count the reads as cache hits.
+        A block whose size differs from its header's counts as a miss. Disk reads run on a thread. `is_hit`
+        says whether to count the reads as cache hits.
         """
         for header in headers:
             if self.is_in_memory(header):
@@ -168,8 +176,10 @@ class Tiers:
     async def keep(self, entries: Sequence[Entry], source: KVSource, *, is_copy: bool = False) -> bool:
         """Cache the KV blocks `entries`, reading the missing ones from `source`.
 
-        Only blocks that a tier's eviction policy admits are read. Return whether all of those arrived. Every
-        block counts as used, unless `is_copy` says that the blocks are only being moved between store nodes.
+        Only blocks that a tier's eviction policy admits are read, and other blocks are evicted first to make
+        room for them. Return whether all the admitted blocks arrived, even if writing them to disk failed.
+        Every block counts as used, unless `is_copy` says that the blocks are only being moved between store
+        nodes.
         """
         # Wait for other calls that are fetching some of these frames, because they may yet fail.
         while others := {self._arriving[e.name] for e in entries if e.name in self._arriving}:

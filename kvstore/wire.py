@@ -37,7 +37,8 @@ TransferChunk = list[Piece]
 def pack(frames: Iterable[Frame]) -> Iterator[TransferChunk]:
     """Group KV blocks into chunks of about 1 MiB, one per gRPC message, splitting large blocks.
 
-    `frames` yields (header, payload) pairs, and is read no further ahead than one chunk.
+    `frames` yields (header, payload) pairs, and is read no further ahead than one chunk. A chunk ends once it
+    has 1 MiB, so it can reach `MAX_CHUNK_BYTES` (3 MiB).
     """
     chunk, size = TransferChunk(), 0
     for header, payload in frames:

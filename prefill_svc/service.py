@@ -22,7 +22,8 @@ class PrefillService(PrefillServicer):
         """Compute a prompt, and stream the progress and the first sampled token to the gateway.
 
         The call then stays open, and keeps the prompt's KV cache allocated, until a decode worker has pulled
-        the KV cache or a timeout has passed.
+        the KV cache or a timeout has passed. If the output is already complete after prefill, the call ends
+        at once and holds nothing.
         """
         async with self._worker.accept(
             "prefill", request.sequence, context, hold_for_transfer=True

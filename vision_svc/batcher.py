@@ -48,8 +48,8 @@ class _QueuedTile:
 class Batcher:
     """Runs the vision encoder on the model thread, and batches the image tiles of concurrent requests.
 
-    Tiles too large to share a batch go to a second queue. The two queues take turns, one encoder layer at a
-    time, so a huge image does not block the others.
+    Tiles that alone exceed a batch's pixel budget go to a second queue. The two queues take turns, one
+    encoder layer at a time, so a huge image does not block the others.
     """
 
     def __init__(self, thread: ModelThread, encoder: Encoder) -> None:
@@ -73,7 +73,8 @@ class Batcher:
 class _Lane:
     """Queues image tiles and runs the vision encoder on them, one batch at a time.
 
-    Images take turns tile by tile, so an image with many tiles does not delay an image with few.
+    Images take turns tile by tile, so an image with many tiles does not keep an image with few waiting until
+    it has finished.
     """
 
     def __init__(self, thread: ModelThread, encoder: Encoder) -> None:
@@ -110,7 +111,11 @@ class _Lane:
         return batch
 
     async def _run(self, batch: Sequence[_QueuedTile]) -> None:
-        """Encode a batch one layer at a time, and stop early if all its tiles have been cancelled."""
+        """Encode a batch one layer at a time, and stop early if all its tiles have been cancelled.
+
+        If the batch fails, each tile is retried alone, and a tile that fails alone gets the exception in its
+        future.
+        """
         try:
             steps = await self._thread.call(partial(self._encoder.encode, [queued.tile for queued in batch]))
             results = None

@@ -1,4 +1,4 @@
-"""Caches image embeddings in memory, so that each image is encoded once."""
+"""Caches image embeddings in memory, so that requests with the same image share one encoding."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Runs the vision service, which encodes each image once and streams its embeddings to workers.
+"""Runs the vision service, which encodes images, caches their embeddings and streams those to workers.
 
 The gateway calls `Encode` and keeps the call open, which pins the embeddings in memory for at most
 LEASE_SECONDS. Workers call `FetchEmbeddings` meanwhile. Afterwards the embeddings stay cached by tenant,
@@ -99,8 +99,8 @@ class VisionService(VisionServicer):
     async def Encode(self, request: pb.EncodeRequest, context: RpcContext) -> None:  # type: ignore[override]
         """Compute an image's embeddings unless they are cached, and send one response when they are ready.
 
-        The embeddings then stay pinned in memory, for workers to fetch, until the caller ends the call or
-        `LEASE_SECONDS` have passed.
+        The embeddings are also saved to the shared KV store in the background. They stay pinned in memory,
+        for workers to fetch, until the caller ends the call or `LEASE_SECONDS` have passed.
         """
         key = (request.tenant, request.digest, request.cache_salt)
         cached = key in self._cache
@@ -120,7 +120,12 @@ class VisionService(VisionServicer):
     async def FetchEmbeddings(  # type: ignore[override]
         self, request: pb.FetchEmbeddingsRequest, context: RpcContext
     ) -> None:
-        """Stream an image's cached embeddings to a worker, in checksummed pieces."""
+        """Stream an image's cached embeddings to a worker, in checksummed pieces.
+
+        If the image is still being encoded, this waits for it. The call fails with NOT_FOUND if the image is
+        not in this service's memory, and with FAILED_PRECONDITION if the worker's fingerprint does not match
+        the encoder's.
+        """
         if not self._fingerprint_check.allows(request.fingerprint, context.peer()):
             await abort(context, grpc.StatusCode.FAILED_PRECONDITION, FINGERPRINT_MISMATCH)
         key = (request.tenant, request.digest, request.cache_salt)
@@ -184,7 +189,10 @@ async def _result(embeddings: asyncio.Future[Embeddings], context: RpcContext) -
 
 
 def load_vision_model(settings: Settings) -> tuple[Model, ImageProcessor, Encoder]:
-    """Load a model's vision encoder. Return the model's description, image processor and encoder."""
+    """Load a model's vision encoder. Return the model's description, image processor and encoder.
+
+    Raises SetupError if the model reads only text.
+    """
     model = open_model(settings)
     layout = load_image_processor(model)
     if layout is None:

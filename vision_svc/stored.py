@@ -51,7 +51,8 @@ class StoredEmbeddings(KVSourceServicer):
     def save(self, key: Key, embeddings: Embeddings) -> None:
         """Save an image's embeddings to the shared KV store, in the background.
 
-        A store node that already has the embeddings only counts a use, which delays their eviction.
+        A store node that already has the embeddings only counts a use, which delays their eviction. This does
+        nothing if the zone has no store node, or if the same image is already being saved.
         """
         name = self._header(key).name
         if name not in self._outgoing and self._pool.nodes():

@@ -20,9 +20,9 @@ from daybreak_core.settings import Settings
 def with_mesh_token(settings: Settings) -> Settings:
     """Return `settings` with `mesh_token`, the secret that services share, filled in.
 
-    A token that the operator gave is kept. Otherwise the token is generated once and stored on disk, so that
-    all of this user's services on this host agree. Under --insecure it is empty instead, which lets hosts
-    join each other with no shared secret.
+    A token that the operator gave is kept. If none was given, the token is empty under --insecure, which lets
+    hosts join each other with no shared secret. Otherwise it is generated once and stored on disk, so that
+    all of this user's services on this host agree.
     """
     if settings.mesh_token is not None:
         return settings
@@ -69,6 +69,7 @@ def local_api_key(host: str, port: int) -> str | None:
     """Return the generated API key if this user's own gateway listens at `host` and `port`, else None.
 
     The listening process is checked so that the key is not sent to a tunnel or another server on that port.
+    The result is also None unless that gateway has offered the key through `share_key_with_local_clients`.
     """
     with contextlib.suppress(OSError, ValueError, KeyError, psutil.Error):
         gateway = json.loads(read_state(_listener_path(port)))

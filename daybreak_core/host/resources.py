@@ -24,7 +24,10 @@ THREAD_COUNT_VARIABLES = ("OMP_NUM_THREADS", "RAYON_NUM_THREADS")
 
 
 def cpu_limit() -> int:
-    """Return how many CPUs this process can keep busy, given its affinity mask and its cgroup's quota."""
+    """Return how many CPUs this process can keep busy, given its affinity mask and its cgroup's quota.
+
+    A fractional quota is rounded up.
+    """
     # The kernel applies a cpuset to the affinity mask, so cpusets need no reading.
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     for folder in _cgroup_folders("cpu"):
@@ -57,7 +60,8 @@ def has_memory_limit() -> bool:
 def memory_scope() -> str:
     """Return an id of the cgroup or host that sets this process's memory limit.
 
-    Two processes get the same id exactly when they count against the same limit.
+    Processes get the same id when the same cgroup sets their lowest limit, or when they are on one host and
+    no cgroup limits them.
     """
     cgroup = _tightest_memory_limit()[1]
     # Containers have their own host names and cgroup paths, but see the kernel's boot id and inodes.
@@ -68,8 +72,9 @@ def memory_scope() -> str:
 def configure_thread_pools() -> None:
     """Make the native libraries' thread pools sleep when idle, and fit them to this process's CPU limit.
 
-    This sets environment variables such as OMP_NUM_THREADS, except those that the user has set. The libraries
-    read the variables once, so call this before torch or numpy is imported. Child processes inherit them.
+    This sets environment variables such as OMP_NUM_THREADS, except those that the user has set. The thread
+    counts are set only if this process may use fewer CPUs than the host has. The libraries read the variables
+    once, so call this before torch or numpy is imported. Child processes inherit them.
     """
     defaults = dict(NO_SPINNING)
     if cpu_limit() < (os.cpu_count() or 1):

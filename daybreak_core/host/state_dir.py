@@ -31,7 +31,10 @@ def read_state(path: Path) -> str:
 
 
 def write_state(path: Path, text: str) -> None:
-    """Replace a state file atomically, with mode 0600."""
+    """Replace a state file atomically, with mode 0600.
+
+    Missing parent folders are created with mode 0700.
+    """
     with _staged(path, text) as staged:
         staged.replace(path)
 
@@ -39,7 +42,8 @@ def write_state(path: Path, text: str) -> None:
 def stored_secret(path: Path, flag: str, prefix: str = "") -> str:
     """Return the secret in `path`, generating one that starts with `prefix` on first use.
 
-    `flag` is the option by which a user could give the secret instead, and is named in errors.
+    Raises SetupError if the file cannot be written or read, is empty, belongs to another user, or is open to
+    all users. `flag` is the option by which a user could give the secret instead, for the error message.
     """
     try:
         if not path.exists():

@@ -34,7 +34,8 @@ def read_bundle(settings: Settings, model: Model) -> Bundle:
     """Collect the files that a gateway needs in order to serve this model without its weights.
 
     The result maps names to contents: the config, tokenizer and template files, plus the worker's
-    --chat-template, --tool-call-parser and --reasoning-parser where set.
+    --chat-template, --tool-call-parser and --reasoning-parser where set. The config.json in it has
+    --hf-overrides applied.
     """
     try:
         bundle = {
@@ -66,8 +67,9 @@ def bundle_digest(bundle: Bundle) -> str:
 def unpack_bundle(bundle: Bundle, folder: Path, settings: Settings) -> Settings:
     """Write the config, tokenizer and template files that a worker sent into the empty `folder`.
 
-    Return a copy of `settings` that loads the model from `folder`, with the worker's chat template and
-    parsers.
+    Return a copy of `settings` that loads the model from `folder`, with --revision, --hf-overrides and
+    --quantization cleared. A chat template or parser in the bundle replaces the one in `settings`. An unknown
+    file or parser name raises SetupError, and files written before that stay in `folder`.
     """
     for name, data in bundle.items():
         if name not in SETTINGS_FILES + OPTIONS:

@@ -53,7 +53,9 @@ def cache_entry(model: str) -> Path:
 def download_file(model: str, name: str, revision: str | None, stall_seconds: float) -> Path:
     """Download one file and return its path in the cache.
 
-    Raises TimeoutError after `stall_seconds` without a new byte.
+    `revision` is a branch, tag or commit, and None means the default branch. Raises TimeoutError after
+    `stall_seconds` in which no download of this model's files, by any process, has made progress. That also
+    aborts this process's other Xet downloads.
     """
     progress = _Progress()
 

@@ -25,7 +25,7 @@ def image_settings_file(folder: Path) -> Path:
     """Return the file that holds the model's image processor settings.
 
     Newer checkpoints have them under `image_processor` in processor_config.json, and older ones in
-    preprocessor_config.json.
+    preprocessor_config.json. The latter path is the fallback, and is returned even if there is no such file.
     """
     path = folder / "processor_config.json"
     is_there = path.exists() and read_json(path).get("image_processor") is not None
@@ -35,7 +35,9 @@ def image_settings_file(folder: Path) -> Path:
 def is_metadata_file(name: str) -> bool:
     """Return whether a file is a config, tokenizer or template file.
 
-    Every service downloads those, and only workers download the weights.
+    `name` is a path within the model's folder. Any top-level .json or .jinja file counts, including the
+    weights' index and the manifest. Whoever opens a model downloads these files, and only workers download
+    the weights.
     """
     folder, _, base = name.rpartition("/")
     if folder:  # Other folders hold other formats, such as ONNX.

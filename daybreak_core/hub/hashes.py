@@ -36,7 +36,8 @@ def assets_folder() -> Path:
 def check_hashes(folder: Path, names: Iterable[str]) -> None:
     """Raise a SetupError if a named file's SHA-256 is not the one in the folder's daybreak-manifest.json.
 
-    A folder without that manifest is not checked.
+    A file that is unreadable or is not in the manifest raises too. A folder without a manifest is not
+    checked.
     """
     if not (hashes := listed_hashes(folder)):
         return

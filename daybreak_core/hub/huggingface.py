@@ -28,7 +28,7 @@ class HubUnreachableError(SetupError):
 def cached_folder(model: str, revision: str | None) -> Path | None:
     """Return the folder of a revision's cached snapshot, or None if its config.json is not cached.
 
-    The folder may lack other files.
+    The folder may lack other files. A `revision` of None means the default branch, as it was last cached.
     """
     config = huggingface_hub.try_to_load_from_cache(model, "config.json", revision=revision)
     return Path(config).parent if isinstance(config, str) else None
@@ -66,6 +66,7 @@ def download_config(model: str, revision: str | None) -> Path:
     """Download a model's config.json, cache its commit's file list, and return the snapshot's folder.
 
     The commit is the one that config.json came from, since a mirror may report a newer commit than it holds.
+    If the model is private or gated and has no cache folder yet, the folder is created owner-only.
     """
     with _translate_errors(model, revision), _keep_private(model), _no_progress_bars():
         _hide_if_private(model, revision)
@@ -77,14 +78,20 @@ def download_config(model: str, revision: str | None) -> Path:
 
 
 def download_small(model: str, names: Sequence[str], commit: str) -> None:
-    """Download small files concurrently, without progress bars. Call `download_config` first."""
+    """Download the named small files of a hub commit into the cache, concurrently and without progress bars.
+
+    Call `download_config` first, since it creates the owner-only cache folder of a private model.
+    """
     with _translate_errors(model, commit), _keep_private(model), _no_progress_bars():
         for call in [start_call(partial(_download_small, model, name, commit)) for name in names]:
             call.result()
 
 
 def download_large(model: str, names: Sequence[str], commit: str) -> None:
-    """Download files one after another, with progress bars."""
+    """Download the named files of a hub commit into the cache, one after another, with progress bars.
+
+    The new files of a private or gated model are made owner-only.
+    """
     with _translate_errors(model, commit), _keep_private(model):
         is_private = _hide_if_private(model, commit)
         for name in names:

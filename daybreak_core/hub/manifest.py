@@ -15,7 +15,10 @@ SUBFOLDERS_KEY = "subfolder_sha256"
 
 
 def listed_hashes(folder: Path) -> dict[str, str]:
-    """Return the manifest's SHA-256 of each file by relative path, or {} if the folder has no manifest."""
+    """Return the manifest's SHA-256 of each file by relative path, or {} if the folder has no manifest.
+
+    Raises SetupError if the manifest is unreadable, malformed or from a newer release.
+    """
     path = folder / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())

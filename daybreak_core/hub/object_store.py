@@ -56,7 +56,9 @@ class StoredObject(NamedTuple):
 class StoredModel:
     """Represents a model in an object store, with the object versions that were listed when it was opened.
 
-    `objects` is that listing, and `folder` is the local folder into which `fetch` puts files.
+    `objects` is that listing, and `folder` is the local folder into which `fetch` puts files. Construction
+    lists the store over the network. If the store is unreachable, the listing that an earlier run saved is
+    used, if there is one.
     """
 
     def __init__(self, url: str) -> None:
@@ -79,7 +81,9 @@ class StoredModel:
     def fetch(self, name: str) -> None:
         """Make an object available in `folder`, downloading it if necessary.
 
-        The file is verified against the manifest, if the manifest has been fetched already.
+        The file's size is verified, and so is its hash if the manifest has been fetched already and lists it.
+        A local copy that fails is deleted and downloaded again. If a fresh download fails too, it is deleted
+        and SetupError is raised.
         """
         blob, link = self._blob(name), self.folder / name
         wanted = listed_hashes(self.folder).get(name)
@@ -110,7 +114,7 @@ class StoredModel:
         )
 
     def read(self, name: str, start: int, end: int) -> bytes:
-        """Return a range of an object's bytes, straight from the store."""
+        """Return an object's bytes from offset `start` up to but excluding `end`, straight from the store."""
         with self._translate_store_errors(f"{self.url}/{name}"):
             return wait_for_call(self._start_read(name, start, end), READ_TIMEOUT_SECONDS)
 

@@ -1,6 +1,7 @@
-"""Runs calls to the hub or an object store with a timeout, and removes credentials from their errors.
+"""Provides timeouts for calls to the hub or an object store, and removes credentials from error text.
 
-The timeout holds however long the clients' own retries would take.
+The timeout holds however long the clients' own retries would take. A call that times out is left running on
+its thread.
 """
 
 import os
@@ -45,7 +46,7 @@ def wait_for_call(future: Future[T], timeout: float) -> T:
 def call_for_metadata(function: Callable[[], T]) -> T:
     """Run a small network request, such as a file listing, with a timeout, and return its result.
 
-    Raises TimeoutError after `METADATA_TIMEOUT_SECONDS`.
+    Raises TimeoutError after `METADATA_TIMEOUT_SECONDS`, and leaves the request running on its thread.
     """
     return wait_for_call(start_call(function), METADATA_TIMEOUT_SECONDS)
 
@@ -53,7 +54,9 @@ def call_for_metadata(function: Callable[[], T]) -> T:
 def without_credentials(text: str) -> str:
     """Remove secret environment values, and the logins and queries of URLs, from an error's text.
 
-    Clients quote the URL that they requested, with its login and signature, or an invalid header.
+    Clients quote the URL that they requested, with its login and signature, or an invalid header. An
+    environment value counts as secret if it has at least 8 characters and its variable's name contains
+    SECRET, TOKEN, PASSWORD or _KEY. It is replaced by `$NAME`.
     """
     for name, value in os.environ.items():
         if _SECRET_VARIABLE.search(name) and len(secret := value.strip()) >= _MIN_SECRET_LENGTH:

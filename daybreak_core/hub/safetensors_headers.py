@@ -21,7 +21,11 @@ MAX_HEADER_BYTES = 100_000_000  # The same limit as in the safetensors library.
 
 
 def read_headers(model: str, revision: str | None = None) -> dict[str, TensorHeader] | None:
-    """Return each tensor's dtype and shape by name, or None for a folder that holds no weights."""
+    """Return each tensor's dtype and shape by name, or None for a folder that holds no weights.
+
+    For a remote model, this downloads the config and tokenizer files, and reads just the header of each
+    weight file that is not cached.
+    """
     if has_no_weights(model):
         return None
     folder, missing = missing_weights(model, revision)

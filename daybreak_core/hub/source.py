@@ -50,7 +50,9 @@ def locate(model: str, revision: str | None = None) -> Path:
     """Return the model's local folder, after downloading and verifying its config and tokenizer files.
 
     The weights are left to `fetch_weights`. `revision` is a hub model's branch, tag or commit, and such a
-    model's folder is named after the commit.
+    model's folder is named after the commit. A hub revision whose config and tokenizer files are all cached
+    is used without asking the hub, so a branch that has moved is not followed. Files are verified only if the
+    model has a daybreak-manifest.json.
     """
     if revision is not None:
         _check_revision(model, revision)
@@ -66,12 +68,19 @@ def locate(model: str, revision: str | None = None) -> Path:
 
 
 def is_on_hub(model: str) -> bool:
-    """Return whether `model` is a name on the hub, and neither a folder nor a URL."""
+    """Return whether `model` has the form of a hub name, and is neither a local folder nor a URL.
+
+    The hub is not asked. Raises SetupError if `model` is none of the three, or is a folder that holds no
+    loadable model.
+    """
     return "://" not in model and _local_folder(model) is None
 
 
 def weight_bytes(model: str, revision: str | None = None) -> tuple[int, int]:
-    """Return the total size of the weight files in bytes, and how many of those bytes are not downloaded."""
+    """Return the total size of the weight files in bytes, and how many of those bytes are not downloaded.
+
+    For a remote model, this first downloads the config and tokenizer files.
+    """
     folder, missing = missing_weights(model, revision)
     present = sum(path.stat().st_size for path in weight_files(folder) if path.name not in missing)
     stored = stored_model(model)
@@ -81,7 +90,11 @@ def weight_bytes(model: str, revision: str | None = None) -> tuple[int, int]:
 
 
 def fetch_weights(model: str, revision: str | None = None) -> list[Path]:
-    """Return the paths of the model's safetensors files, after downloading and verifying them."""
+    """Return the paths of the model's safetensors files, after downloading and verifying them.
+
+    Each file's header and length are checked. Its hash is checked only if the model has a
+    daybreak-manifest.json.
+    """
     folder, missing = missing_weights(model, revision)
     files = weight_files(folder)
     if stored := stored_model(model):
@@ -100,7 +113,8 @@ def fetch_weights(model: str, revision: str | None = None) -> list[Path]:
 def has_no_weights(model: str) -> bool:
     """Return whether `model` is a local folder that has no weight files in any format.
 
-    `daybreak inspect` and `daybreak plan` accept such a folder.
+    `daybreak inspect` and `daybreak plan` accept such a folder. A folder without a usable config.json raises
+    SetupError.
     """
     folder = None if "://" in model else _local_folder(model)
     return folder is not None and not any(name.endswith(WEIGHT_SUFFIXES) for name in _names_in(folder))
@@ -119,7 +133,10 @@ def _check_revision(model: str, revision: str) -> None:
 
 
 def stored_model(model: str) -> "StoredModel | None":
-    """Return the object-store model at the URL `model`, or None if `model` is not a URL."""
+    """Return the object-store model at the URL `model`, or None if `model` is not a URL.
+
+    The first call for a URL lists the store over the network. A URL of an unsupported kind raises SetupError.
+    """
     if "://" not in model:
         return None
     if url := re.match(r"https?://(?:huggingface\.co|hf\.co)/([^/]+/[^/?#]+)", model):
@@ -130,7 +147,11 @@ def stored_model(model: str) -> "StoredModel | None":
 
 
 def _hub_folder(model: str, revision: str | None) -> Path:
-    """Return the folder of a hub revision's snapshot, after downloading every file but the weights."""
+    """Return the folder of a hub revision's snapshot, after downloading its config and tokenizer files.
+
+    A cached snapshot that has them all is returned without asking the hub. If the hub gives no listing, a
+    cached snapshot is still used unless it lacks a file that matters.
+    """
     from daybreak_core.hub import huggingface
 
     cached = huggingface.cached_folder(model, revision)
@@ -204,7 +225,10 @@ def _missing_usual_files(model: str, snapshot: Path) -> list[str]:
 
 
 def _local_folder(model: str) -> Path | None:
-    """Return the folder that `model` names, or None if it is a hub name. Anything else is a SetupError."""
+    """Return the folder that `model` names, or None if it is a hub name. Anything else is a SetupError.
+
+    So is a folder whose file names are not those of a loadable model.
+    """
     path = Path(os.path.expanduser(model))
     if os.path.isdir(path):
         _check_format(model, _names_in(path), weights=False)
@@ -266,7 +290,8 @@ def _gguf_error(model: str) -> SetupError:
 def weight_files(folder: Path) -> list[Path]:
     """Return the paths of the checkpoint's weight files, whether or not they have been downloaded.
 
-    Any other safetensors files in the folder are duplicates, and are ignored.
+    They are the shards that the folder's safetensors index names or, if it has no index, the single
+    checkpoint file. Other safetensors files in the folder are ignored.
     """
     index, single = folder / INDEX, folder / SINGLE_FILE
     if (folder / MODELSLIM_FILE).exists():  # Older versions of ModelSlim put the scheme in file names.
@@ -286,8 +311,9 @@ def weight_files(folder: Path) -> list[Path]:
 def missing_weights(model: str, revision: str | None = None) -> tuple[Path, dict[str, int]]:
     """Return the model's folder, and the size by name of each weight file that is yet to be downloaded.
 
-    Raises SetupError if the safetensors index names a file that the model lacks, or if the model holds both a
-    sharded and a single-file checkpoint.
+    A remote model's config and tokenizer files are downloaded first. Raises SetupError if the safetensors
+    index names a file that the model lacks, or if the model holds both a sharded and a single-file
+    checkpoint.
     """
     folder = locate(model, revision)
     wanted = [path.name for path in weight_files(folder)]

@@ -49,7 +49,8 @@ def is_public(host: str) -> bool:
 def check_port(host: str, port: int, flag: str) -> int:
     """Check that `port` can be bound on `host`, and return it. If `port` is 0, return a free port.
 
-    Raises a SetupError that tells the user to change the command-line option `flag`.
+    Raises a SetupError that tells the user to change the command-line option `flag`. The port is released
+    again, so another process may take it before the caller binds it.
     """
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
@@ -68,9 +69,10 @@ def check_port(host: str, port: int, flag: str) -> int:
 
 
 def spare_port(host: str, flag: str) -> int:
-    """Return a free port below the ephemeral range, so that it stays free for a service to bind later.
+    """Return a port that is free now, for a service to bind later. The port is not reserved.
 
-    `flag` is the command-line option to name in errors.
+    It is below the ephemeral range, so that no outgoing connection takes it, unless 20 random tries there all
+    fail. `flag` is the command-line option to name in errors.
     """
     for port in random.SystemRandom().sample(SPARE_PORTS, 20):
         with contextlib.suppress(SetupError):
@@ -82,7 +84,7 @@ def listen_address(settings: Settings) -> tuple[str, int]:
     """Return the host and port of --listen, where this service accepts gRPC calls from other services.
 
     Raises SetupError if the address is not loopback and neither --mesh-token nor --insecure is given, or if
-    peers could not reach the service at --advertise.
+    --advertise is a wildcard, or names a non-loopback host while --listen is on loopback with port 0.
     """
     host, port = split_address(settings.listen, "--listen")
     if not is_loopback(host) and not (settings.mesh_token or settings.insecure):

@@ -21,8 +21,8 @@ _HOST_HEADER = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9._-]+))
 class AllowedHosts:
     """Holds the host names by which clients may call this service.
 
-    These are the local names, those in --allowed-hosts, and the hosts of --host, --listen and --advertise.
-    Any IP address is allowed as well.
+    These are localhost, host.docker.internal, those in --allowed-hosts, and the hosts of --host, --listen and
+    --advertise. Any IP address is allowed as well.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -32,7 +32,10 @@ class AllowedHosts:
         self._suffixes = tuple(name.removeprefix("*") for name in self._names if name.startswith("*"))
 
     def admits(self, header: str | None) -> bool:
-        """Return whether a request with this `Host` header may be served."""
+        """Return whether a request with this `Host` header may be served.
+
+        A missing or empty header is admitted, since browsers always send one.
+        """
         if not header:  # Browsers always send one.
             return True
         if not (match := _HOST_HEADER.fullmatch(header.lower())):

@@ -17,7 +17,10 @@ TIMEOUT_SECONDS = 5.0
 
 @dataclass(frozen=True, slots=True)
 class LinkEstimate:
-    """Holds the estimated round-trip time, in seconds, and the bandwidth of a network link."""
+    """Holds the estimated round-trip time, in seconds, and the bandwidth of a network link.
+
+    `bytes_per_second` is measured in the direction from the peer to this service.
+    """
 
     round_trip: float
     bytes_per_second: float

@@ -32,9 +32,10 @@ class JoinFileWriter:
         self._timer: asyncio.TimerHandle | None = None
 
     def write(self) -> str:
-        """Write the secrets to a private temporary file, unless it exists, and return the file's path.
+        """Write the secrets to a private temporary file, and return the file's path.
 
-        The file is deleted `LIFETIME_SECONDS` after the last call.
+        The file is deleted `LIFETIME_SECONDS` after the last call. Until then, further calls return the same
+        file.
         """
         if self._timer:
             self._timer.cancel()

@@ -55,7 +55,8 @@ return {before and 1 or 0, redis.call('HVALS', records), now}
 class Member:
     """Holds the record that one service publishes about itself in Redis.
 
-    The fields after `revision` are filled in by the time that the service is ready.
+    The fields after `revision` are filled in by the time that the service is ready. Those that do not apply
+    to its role stay empty or 0.
     """
 
     id: str
@@ -139,7 +140,11 @@ class Membership:
         return reaches(self.me.zone, member.zone) and not self.lacks_tls_to(member)
 
     def lacks_tls_to(self, member: Member) -> bool:
-        """Return whether a call to `member` would cross the network to another zone unencrypted."""
+        """Return whether this service may not call `member` only because the call would need TLS.
+
+        That is so if `member` is at a non-loopback address in another zone that is not an edge zone, and this
+        service has neither mutual TLS nor --insecure.
+        """
         if self._may_leave_zone or member.zone == self.me.zone or not reaches(self.me.zone, member.zone):
             return False
         return not is_loopback(member.site[1].strip("[]"))
@@ -159,7 +164,8 @@ class Membership:
     async def announce(self, me: Member) -> None:
         """Set this service's discovery record to `me`, and try to write it to Redis at once.
 
-        The same round trip refreshes the list of live services.
+        The same round trip refreshes the list of live services. A Redis failure is not raised: it sets
+        `redis_away`, and later heartbeats try again.
         """
         self.me = me
         await self._refresh()
@@ -176,7 +182,8 @@ class Membership:
     def propose(self, split: TrafficSplit) -> None:
         """Apply a new division of a model's traffic between revisions, and publish it to the other services.
 
-        A concurrent change from another gateway may still supersede it.
+        `split` is ignored unless it supersedes the one that is known for its model. It is written to Redis in
+        the background, and a concurrent change from another gateway may still supersede it.
         """
         self.splits.adopt(split)
         self._publish_splits()
@@ -205,7 +212,10 @@ class Membership:
             raise asyncio.CancelledError
 
     async def leave(self) -> None:
-        """Remove this service's record from Redis, and notify the other services."""
+        """Remove this service's record from Redis, and notify the other services.
+
+        If Redis is unreachable, no error is raised and the record is left to expire.
+        """
         if self.redis_away:
             return
         with contextlib.suppress(RedisError):  # The record then expires.
@@ -231,7 +241,11 @@ class Membership:
                 await asyncio.sleep(HEARTBEAT_SECONDS)
 
     async def _refresh(self) -> None:
-        """Send one heartbeat to Redis, and update the live services and traffic splits from the reply."""
+        """Send one heartbeat to Redis, and update the live services and traffic splits from the reply.
+
+        If Redis fails, the last known services are kept. Once Redis is back, services that it does not list
+        are kept for `EXPIRY_SECONDS` more, so that they can register again.
+        """
         async with self._refresh_lock:
             try:
                 was_listed, records, now = await self._send_heartbeat()

@@ -118,7 +118,8 @@ class Node(AdminServicer):
 
         Add the service's own servicers to `self.server` first. `counters` is called on the event loop for
         each status report, and returns the service's own statistics. The other arguments go into the
-        service's discovery record, and are described at `Member`.
+        service's discovery record, and are described at `Member`. If Redis is down, this waits for it, and
+        raises SetupError after `REGISTER_TIMEOUT_SECONDS`.
         """
         self._counters = counters
         add_AdminServicer_to_server(self, self.server)
@@ -146,7 +147,10 @@ class Node(AdminServicer):
         logger.info("%s is ready; its peers call it at %s.", self.id, self.address)
 
     async def _wait_until_registered(self) -> None:
-        """Wait until a heartbeat has reached Redis, since no peer knows of this service before that."""
+        """Wait until a heartbeat has reached Redis, since no peer knows of this service before that.
+
+        Also return if a drain begins. Raises SetupError after `REGISTER_TIMEOUT_SECONDS`.
+        """
         deadline = time.monotonic() + REGISTER_TIMEOUT_SECONDS
         while self.members.redis_away and not self.draining:
             if time.monotonic() > deadline:
@@ -160,8 +164,9 @@ class Node(AdminServicer):
     def accepts_traffic(self) -> bool:
         """Return whether a load balancer should send requests to this service.
 
-        A gateway still returns True while it holds requests for restarting workers, so that clients wait and
-        are not refused.
+        The result is False until the service has registered in Redis, and once it is draining. A gateway that
+        lacks workers still returns True if it is holding requests until they restart and Redis is reachable,
+        so that clients wait and are not refused.
         """
         if not self._is_registered or self.draining:
             return False
@@ -177,15 +182,16 @@ class Node(AdminServicer):
         If the task that sends heartbeats to Redis fails, its exception is raised here.
 
         During a drain, `drain_step` is called repeatedly to move work to other services. It returns True once
-        no work is left.
+        no work is left. The drain ends at --drain-timeout even if work is left.
         """
         await first_of(asyncio.shield(self._heartbeat), self._drained(drain_step))
 
     async def ask_redis(self, command: Callable[[], Awaitable[T]], extra_seconds: float = 0) -> T:
         """Run a Redis command with a short timeout, for a request that can go on without its result.
 
-        Raises RedisError if the command fails or times out, and at once if Redis is known to be down.
-        `extra_seconds` lengthens the timeout.
+        Raises RedisError if the command fails or times out, and at once if Redis is known to be down. A
+        failure or timeout also marks Redis as down until the next successful heartbeat, and a command that
+        timed out keeps running. `extra_seconds` lengthens the timeout.
         """
         if self.members.redis_away:
             raise RedisError("Redis is away")
@@ -204,7 +210,8 @@ class Node(AdminServicer):
     async def _drained(self, drain_step: Callable[[], bool]) -> None:
         """Wait until this service is told to drain, and then call `drain_step` until it returns True.
 
-        True means that no work is left. The wait for that ends after --drain-timeout.
+        True means that no work is left. The drain is announced to the other services, lasts at least
+        `DRAIN_GRACE_SECONDS`, and is cut short at --drain-timeout.
         """
         await self._drain_signal.drain_requested.wait()
         logger.info("%s is draining.", self.id)
@@ -243,7 +250,10 @@ class Node(AdminServicer):
         return MeasureLinkResponse(round_trip=link.round_trip, bytes_per_second=link.bytes_per_second)
 
     async def Pad(self, request: PadRequest, context: object) -> PadResponse:
-        """Return random bytes of the requested size, for a peer's bandwidth probe."""
+        """Return random bytes of the requested size, for a peer's bandwidth probe.
+
+        The size is capped at `MAX_PROBE_BYTES`.
+        """
         size = min(request.size, MAX_PROBE_BYTES)
         return PadResponse(data=(os.urandom(2**16) * (size // 2**16 + 1))[:size])
 
@@ -284,8 +294,8 @@ class Node(AdminServicer):
     async def status_of(self, member: Member) -> StatusResponse:
         """Ask the service `member` for its status over gRPC.
 
-        If that service is starting or cannot be reached, return only the fields that it has published in
-        Redis.
+        If that service is starting, is in a zone that this one may not call, or does not answer, return only
+        the fields that it has published in Redis. In the last case, `state` is "unreachable".
         """
         status = _published_status(member)
         if member.state != "starting" and self.members.reaches(member):
@@ -317,8 +327,9 @@ async def join(
 ) -> AsyncIterator[Node]:
     """Register this service in Redis as "starting", yield its `Node`, and deregister it on exit.
 
-    Enter this before any slow loading, because it raises SetupError for bad addresses or an unusable Redis.
-    `drain_signal` lets the process's signal handlers tell the service to drain.
+    Enter this before any slow loading, because it raises SetupError for bad addresses, an unusable Redis, or
+    a link to another zone that lacks TLS. It also binds the gRPC port, and generates a mesh token if one is
+    needed. `drain_signal` lets the process's signal handlers tell the service to drain.
     """
     if settings.redis is None:
         raise SetupError("--role needs --redis, the server through which the services find each other.")
@@ -384,7 +395,8 @@ def _published_status(member: Member) -> StatusResponse:
 def _as_json(status: StatusResponse) -> dict[str, Any]:
     """Return a status as a dict for JSON, without its internal fields.
 
-    Protobuf's own JSON mapping is not used, because it writes 64-bit counters as strings.
+    The internal fields are cleared in `status` itself, and unset fields are left out. Protobuf's own JSON
+    mapping is not used, because it writes 64-bit counters as strings.
     """
     status.ClearField("kv_bytes_from")
     status.ClearField("details")

@@ -80,6 +80,7 @@ async def connect(url: str, deployment: str = "default") -> Redis:
     """Connect to Redis, check that it accepts every command that Daybreak uses, and return the client.
 
     Raises SetupError if the check fails. If Redis goes down later, commands raise RedisError within seconds.
+    `deployment` only selects the key prefix under which the check writes and deletes a scratch key.
     """
     options: dict[str, Any] = {
         "max_connections": 64,

@@ -67,7 +67,10 @@ def credentials(settings: Settings) -> Metadata:
 
 
 def bind(server: grpc.aio.Server, host: str, port: int, flag: str, tls: grpc.ServerCredentials | None) -> int:
-    """Make `server` listen on an address, and return the bound port. Raises a SetupError naming `flag`."""
+    """Make `server` listen on an address, and return the bound port. Raises a SetupError naming `flag`.
+
+    Port 0 picks a free port. With `tls` None, the port is plaintext.
+    """
     check_port(host, port, flag)
     address = join_address(host, port)
     try:
@@ -79,7 +82,8 @@ def bind(server: grpc.aio.Server, host: str, port: int, flag: str, tls: grpc.Ser
 def internal_server(settings: Settings, host: str, port: int) -> tuple[grpc.aio.Server, int]:
     """Create the gRPC server for calls from other services, and return it with its bound port.
 
-    The server is not started. It rejects callers whose --mesh-token, protocol version or deployment differs.
+    The server is not started. It rejects callers whose --mesh-token, protocol version or deployment differs,
+    except in health checks.
     """
     server = grpc.aio.server(interceptors=[_AuthInterceptor(credentials(settings))], options=SERVER_OPTIONS)
     tls = mesh_credentials(settings)
@@ -150,7 +154,8 @@ class _AuthInterceptor(grpc.aio.ServerInterceptor):
 class _SignedChannel:
     """Wraps a gRPC channel, and adds this service's credentials and the trace context to each call.
 
-    A client interceptor would do the same, but costs time for each message.
+    A client interceptor would do the same, but costs time for each message. A call that passes its own
+    `metadata` gets neither.
     """
 
     def __init__(self, address: str, metadata: Metadata, tls: grpc.ChannelCredentials | None) -> None:
@@ -194,7 +199,11 @@ class Channels:
         return cast(grpc.aio.Channel, self._open[address])
 
     async def prune(self, keep: Collection[str]) -> None:
-        """Close the channels whose addresses are not in `keep`, unless a call may still be using them."""
+        """Close the channels whose addresses are not in `keep`, unless a call may still be using them.
+
+        A channel is closed only if it is idle or failing, and `get` has not returned it for
+        `UNUSED_CHANNEL_SECONDS`.
+        """
         dead = (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.TRANSIENT_FAILURE)
         for address, signed in list(self._open.items()):
             unused = time.monotonic() - signed.last_used > UNUSED_CHANNEL_SECONDS

@@ -45,8 +45,8 @@ class TrafficSplit:
     def supersedes(self, other: Self) -> bool:
         """Return whether this split replaces `other`, a split of the same model.
 
-        The higher serial number wins. Of two concurrent changes with the same number, the earlier wins. Clock
-        skew can change the winner, but all services still agree on it.
+        The higher serial number wins. Of two concurrent changes with the same number, the earlier wins, and
+        then the greater rollout id. Clock skew can change the winner, but all services still agree on it.
         """
         return (self.serial, -self.changed_at, self.rollout) > (
             other.serial,
@@ -71,7 +71,8 @@ class TrafficSplits:
     def merge(self, records: Iterable[Mapping[str, Any]]) -> None:
         """Adopt each traffic split in `records` that is newer than the one known for its model.
 
-        `records` is what another service's `records` method produced and published in Redis.
+        `records` is what another service's `records` method produced and published in Redis. Records of
+        another format version are skipped.
         """
         for record in records:
             if record["version"] == VERSION:

@@ -21,7 +21,10 @@ def is_edge(zone: str) -> bool:
 
 
 def reaches(caller_zone: str, zone: str) -> bool:
-    """Return whether a service in `caller_zone` may call one in `zone`."""
+    """Return whether a service in `caller_zone` may call one in `zone`.
+
+    Any call is allowed except one into an edge zone from outside it. TLS is not considered here.
+    """
     return caller_zone == zone or not is_edge(zone)
 
 
@@ -61,7 +64,10 @@ def check_zone_links(settings: Settings) -> None:
 
 
 def check_advertised_address(settings: Settings, address: str) -> None:
-    """Raise SetupError if peers would call this service at a public address without TLS, in any zone."""
+    """Raise SetupError if peers would call this service at a public address without TLS, in any zone.
+
+    Nothing is checked under --insecure.
+    """
     if not may_leave_zone(settings) and is_public(split_address(address, "--advertise")[0]):
         raise SetupError(
             f"Peers would send prompts and the mesh token to the public address {address} without TLS. Give "

@@ -1,4 +1,4 @@
-"""Declares every flag of `daybreak serve` as one field, in a dataclass for each layer of the server.
+"""Declares each setting of `daybreak serve` as one field, in a dataclass for each layer of the server.
 
 A field's annotation is a pydantic type, against which `daybreak_cli.launcher.configuration` validates what a
 user gives. Constructing these classes in code validates nothing and reads no `DAYBREAK_*` variable.

@@ -82,7 +82,10 @@ def _speculation(value: object) -> Speculation:
 
 
 def _expand_suffix(value: object) -> object:
-    """Expand a size suffix. As in vLLM, 1k is 1,000 and 1K is 1,024."""
+    """Convert text such as "8k" or "1.5G" to an integer, and return any other value unchanged.
+
+    As in vLLM, 1k is 1,000 and 1K is 1,024.
+    """
     units = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
     if isinstance(value, str) and value[-1:] in units and value[:-1].replace(".", "", 1).isdecimal():
         return int(float(value[:-1]) * units[value[-1]])

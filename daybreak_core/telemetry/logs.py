@@ -19,7 +19,11 @@ CHATTIER_LIBRARIES = (
 
 
 def configure_logging(role: str, form: LogFormat = "text") -> None:
-    """Send this process's log to standard error, labelled with `role`. Call it before importing gRPC."""
+    """Send this process's log to standard error, labelled with `role`. Call it before importing gRPC.
+
+    This replaces the root logger's handlers and quiets noisy libraries. Only the JSON format includes the
+    gateway's line for each request.
+    """
     # gRPC's core reads this when it is imported. Otherwise it prints a line whenever a peer stops.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     handler = logging.StreamHandler()

@@ -74,7 +74,7 @@ def to_durations(histogram: Histogram) -> Durations:
 
 
 def peak_memory_bytes() -> int:
-    """Return the peak resident memory of this process."""
+    """Return the peak resident memory of this process, in bytes."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
@@ -91,8 +91,8 @@ def with_labels(families: Iterable[Metric], labels: dict[str, str]) -> Iterator[
 def series_of(status: StatusResponse, own: Iterable[Metric] = ()) -> Iterator[Metric]:
     """Convert one service's status into Prometheus metrics, and yield those and then the metrics in `own`.
 
-    `own` holds further metrics that the service has collected itself. Every sample is labelled with the
-    service's role and id, and for a worker also with its model and revision.
+    `own` holds further metrics that the service has collected itself. Every sample, including those in `own`,
+    is labelled in place with the service's role and id, and for a worker also with its model and revision.
     """
     labels = {"role": status.role, "member": status.id}
     if status.revision:
@@ -101,7 +101,11 @@ def series_of(status: StatusResponse, own: Iterable[Metric] = ()) -> Iterator[Me
 
 
 def registry_of(families: Iterable[Metric]) -> CollectorRegistry:
-    """Return a Prometheus registry that serves these already collected metrics, for one scrape."""
+    """Return a Prometheus registry that serves these already collected metrics, for one scrape.
+
+    Metrics of the same name are merged in place into the first of them, and metrics with no samples are left
+    out.
+    """
     registry = CollectorRegistry(auto_describe=True)
     registry.register(_MergedFamilies(families))
     return registry

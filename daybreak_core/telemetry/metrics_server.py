@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 class MetricsPort(ThreadingTCPServer):
-    """Serves `/metrics`, `/health` and `/ready` on --metrics-port, from construction until the exit."""
+    """Serves `/metrics`, `/health` and `/ready` on --metrics-port, on threads that the constructor starts."""
 
     allow_reuse_address = daemon_threads = True
     request_queue_size = socket.SOMAXCONN
@@ -64,7 +64,8 @@ class MetricsPort(ThreadingTCPServer):
     def is_ready(self) -> bool:
         """Return whether every service in this process accepts traffic, which is the answer to `/ready`.
 
-        Raises TimeoutError if the event loop is stuck.
+        Before any service has joined the mesh, the result is False. On a host that only runs ranks of a
+        remote worker (`holds_ranks`), it is True. Raises TimeoutError if the event loop is stuck.
         """
 
         async def accepts_traffic() -> bool:
@@ -86,7 +87,8 @@ class MetricsPort(ThreadingTCPServer):
     def verify_request(self, request: Any, client_address: Any) -> bool:
         """Accept a new connection, and close the oldest idle one if `MAX_CONNECTIONS` are open.
 
-        So idle clients cannot lock out health probes.
+        If none is idle, the oldest busy one is closed. No connection is refused, so idle clients cannot lock
+        out health probes.
         """
         with self._connections_lock:
             if len(self._connections) >= MAX_CONNECTIONS:

@@ -30,8 +30,10 @@ def check_variables() -> None:
 
     Call this before the OpenTelemetry SDK reads any variable.
 
-    An unsupported exporter, protocol or propagator is dropped with a warning. Only an unusable certificate
-    raises a SetupError, since the OpenTelemetry specification has no default to fall back on for it.
+    This edits `os.environ`: values are stripped, empty ones are unset, and an unsupported exporter, protocol
+    or propagator is dropped with a warning. If export is on, an unreadable TLS file, or a client key or
+    certificate without the other, raises a SetupError, since the OpenTelemetry specification has no default
+    to fall back on for those.
     """
     logging.getLogger("opentelemetry").addHandler(_REDACTOR)
     for name, value in _variables().items():
@@ -51,7 +53,8 @@ def check_variables() -> None:
 def export_protocol() -> str | None:
     """Return the OTLP protocol with which to export spans, or None if export is off.
 
-    Setting an OTLP endpoint variable is enough to turn export on.
+    Setting an OTLP endpoint variable is enough to turn export on, unless OTEL_TRACES_EXPORTER is `none` or
+    OTEL_SDK_DISABLED is `true`.
     """
     exporters = _listed("OTEL_TRACES_EXPORTER") or ["otlp" if otlp_setting("ENDPOINT") else "none"]
     if "otlp" not in exporters or _listed("OTEL_SDK_DISABLED") == ["true"]:

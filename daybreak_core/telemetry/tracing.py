@@ -80,7 +80,7 @@ class Tracing:
         """Trace the `with` block as a span of this worker, and mark the span as failed if the block raises.
 
         The span does not become the current one. So every worker span's parent is a span of the gateway, and
-        a killed worker leaves no orphan spans.
+        a killed worker leaves no orphan spans. Cancellation does not count as a failure.
         """
         span = self.tracer.start_span(name, kind=kind, attributes=attributes)
         try:
@@ -174,7 +174,9 @@ def _exporter(protocol: str) -> SpanExporter:
 def _sampler(role: str, *, is_exported: bool) -> sampling.Sampler:
     """Return the trace sampler for a service of `role`.
 
-    The gateway decides whether each trace is exported, and workers follow that decision.
+    The gateway decides whether each trace is exported, and workers follow that decision. `is_exported` says
+    whether this service has an exporter. Without one, a gateway still records its spans in memory, and other
+    services record nothing.
 
     The SDK has no public way to read OTEL_TRACES_SAMPLER, so a throwaway provider reads it.
     """
