@@ -78,7 +78,8 @@ class CalibratingBackend(FloatBackend):
 
         `rows` says which tokens of the batch are calibration text and which are held out. `save` is called
         with each new or changed tensor of the output checkpoint. `errors` is filled in with the relative
-        error of each matrix's output on the held-out text.
+        error of each quantized decoder matrix's output on the held-out text. A layer's routed experts share
+        one entry.
         """
         self._formats, self._save, self.errors = formats, save, errors
         self._num_calibration, self._scored = rows.num_calibration, rows.scored
@@ -111,10 +112,11 @@ class CalibratingBackend(FloatBackend):
             self._save_matrix(matrix.sources, quantized)
 
     def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-        """Apply RMSNorm to `x`, and choose SmoothQuant factors if the result feeds a matrix to be quantized.
+        """Apply RMSNorm to `x`, and choose SmoothQuant factors for the result if this norm can absorb them.
 
-        The norm's weight is divided by the factors and saved for the output checkpoint. The returned
-        activations are not divided: the next matmul does that.
+        A norm can if `find_smoothing_pairs` lists it and its `consumer_weight` is to be quantized. The norm's
+        weight is then divided by the factors and saved for the output checkpoint. The returned activations
+        are not divided: the next matmul does that.
         """
         normed, norm = super().rms_norm(x, weight, eps), self._norms.get(id(weight))
         if (
@@ -132,12 +134,16 @@ class CalibratingBackend(FloatBackend):
         return normed
 
     def multiply(self, x: Tensor, matrix: Matrix, index: int = 0) -> Tensor:
-        """Quantize `matrix` with SmoothQuant and GPTQ, calibrating on `x`, and return the product of the two.
+        """Quantize `matrix` with SmoothQuant and GPTQ, calibrating on `x`, and return the matmul's output.
 
         The rows of `x` are the calibration tokens and two copies of the held-out tokens. The second copy is
-        multiplied by the float matrix, for comparison. A matrix that stays in float, such as a router, is
-        only rescaled by its input's SmoothQuant factors. For the LM head, the result has logits only for the
-        held-out tokens that are evaluated: first the quantized model's, and then the float model's.
+        multiplied by the float matrix, for comparison. The quantized matrix is kept for `end_layer` to save,
+        and its error is added to `errors`.
+
+        A matrix that stays in float, such as a router, is saved rescaled by its input's SmoothQuant factors,
+        if there are any. The LM head goes through `quantize_table` instead of GPTQ, and its result has logits
+        only for the held-out tokens that are evaluated: first the quantized model's, and then the float
+        model's.
         """
         name, values, factors = name_of(matrix), self.read_weight(matrix, index), self._factors(x)
         if layer_of(name) is None:
@@ -171,10 +177,11 @@ class CalibratingBackend(FloatBackend):
     def fused_experts(
         self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, gate_up: Matrix, down: Matrix, gating: Gating
     ) -> Tensor:
-        """Quantize every expert of a layer with SmoothQuant and GPTQ, and return the layer's output.
+        """Quantize and save a layer's routed experts with SmoothQuant and GPTQ, and return their output.
 
         An expert is calibrated on its own tokens, weighted by their routing weights, and also on the layer's
-        other tokens, so that a rarely selected expert is quantized well too.
+        other tokens, so that a rarely selected expert does not overfit. A projection that was assigned no
+        format stays in float.
         """
         gate_up_format, down_format = (self._formats.get(name_of(matrix)) for matrix in (gate_up, down))
         factors, num_calibration = self._factors(x), self._num_calibration
@@ -252,9 +259,7 @@ class CalibratingBackend(FloatBackend):
     def _expert_batches(
         self, topk_weights: Tensor, topk_ids: Tensor, gate_up: Matrix
     ) -> Iterator[list[ExpertRows]]:
-        """Yield a layer's experts, each with the tokens routed to it, in batches that fit GPTQ's memory
-        limit.
-        """
+        """Yield a layer's experts, each with its routed tokens, in batches sized for GPTQ's memory limit."""
         max_experts = max(1, MAX_CHUNK_ELEMENTS // (gate_up.inputs * (gate_up.inputs + gate_up.outputs)))
         for numbers in torch.arange(len(gate_up.experts)).split(max_experts):
             batch = []
@@ -306,7 +311,8 @@ def _transform_inputs(x: Tensor, factors: Tensor | None, format: WeightFormat | 
 def _transform_weight(values: Tensor, factors: Tensor | None, format: WeightFormat | None) -> Tensor:
     """Multiply a float weight by the SmoothQuant `factors`, and apply any Hadamard rotation of `format`.
 
-    This cancels what `_transform_inputs` does to the activations, so their product stays the same.
+    This cancels the division and rotation that `_transform_inputs` applies to the activations, so those two
+    do not change the matmul's result.
     """
     return rotate(values if factors is None else values * factors, format.rotation if format else 0)
 

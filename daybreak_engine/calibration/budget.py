@@ -18,7 +18,7 @@ CONFIG_BYTES = 8192  # Reserved for config.json and the manifest, apart from the
 
 
 def name_of(matrix: Matrix) -> str:
-    """Return the name of a matrix's first checkpoint tensor, which identifies the matrix."""
+    """Return the name of a matrix's first checkpoint tensor, by which calibration refers to the matrix."""
     return matrix.experts[0][0].name
 
 
@@ -109,7 +109,8 @@ class SizeBudget:
         """Switch the most sensitive 4-bit matrices to 8 bits, as far as the size limit allows.
 
         `divergences` has the KL divergence that quantizing each matrix alone causes. Matrices with the most
-        divergence per extra byte go first.
+        divergence per extra byte go first, and one that does not fit is skipped. Afterwards, `candidates` is
+        empty.
         """
         headroom = self.max_size - self.size()
         for name in sorted(self._promotions, key=lambda name: -divergences[name] / self._cost(name)):

@@ -104,7 +104,10 @@ class LayerwiseModel:
         return Activations(activations.tokens, residual, context.topk_indices)
 
     def _batch(self, sequences: Tokens, layer: int | None) -> ForwardBatch:
-        """Return a batch that prefills the sequences, with a new KV cache and state for `layer` only."""
+        """Return a batch that prefills the sequences, with a new KV cache and state for `layer` only.
+
+        If `layer` is None, the batch has no cache or state, which is enough for the embedding lookup.
+        """
         size, layout = self.ops.page_tokens, self.model.architecture.state
         counts = [-(-len(tokens) // size) for tokens in sequences]
         state = {

@@ -72,8 +72,9 @@ class CalibrationProgress:
     def commit(self, layers: int, activations: Activations, errors: Mapping[str, float]) -> None:
         """Record on disk that the first `layers` layers are calibrated, so that a later run can resume there.
 
-        `activations` is the output of the last of those layers, and `errors` has the relative output error of
-        each matrix quantized so far.
+        `activations` is the output of the last of those layers, and replaces the previous layer's saved
+        output. `errors` has the relative output error of each matrix quantized so far. Tensors that
+        `save_tensors` has buffered are written first.
         """
         self._flush()
         tensors = {str(number): part for number, part in enumerate(activations.residual)}
@@ -110,7 +111,7 @@ class CalibrationProgress:
 
 @contextmanager
 def open_progress(cache_dir: Path, recipe: object) -> Iterator[CalibrationProgress]:
-    """Lock and yield the on-disk progress of a calibration, which is empty unless a run was interrupted.
+    """Lock and yield a calibration's on-disk progress, which is empty unless an earlier run left some.
 
     `recipe` is any value whose `repr` identifies the run's model and options. The progress is deleted if the
     `with` block succeeds, and kept if the block raises. Raise SetupError if another process holds the lock.

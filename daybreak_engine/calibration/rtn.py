@@ -42,7 +42,7 @@ class RtnBackend(FloatBackend):
 def logits_quantized_at_load(
     original: LayerwiseModel, scheme: Quantization, sequences: Tokens, rows: Tensor
 ) -> Tensor:
-    """Return the logits that the float model gives when it is served with `--quantization` set to `scheme`.
+    """Simulate serving the float model with `--quantization` set to `scheme`, and return its logits.
 
     That flag quantizes by round-to-nearest at load time, and is the baseline for calibration. `rows` are the
     indices of the tokens whose logits are wanted, within the concatenated `sequences`.

@@ -50,7 +50,12 @@ AUXILIARY_FILES = (
 
 @dataclass(frozen=True)
 class Recipe:
-    """Holds the options of `daybreak quantize`. None selects an option's default."""
+    """Holds the options of `daybreak quantize`.
+
+    Without a `calibration` file, the model generates its own text. Without `tokens`, the number of
+    calibration tokens is chosen for the model. A `max_size` of None is not unlimited: the output may then
+    take its size under `scheme`, plus some room to promote 4-bit matrices to 8 bits.
+    """
 
     scheme: Quantization
     calibration: Path | None = None
@@ -86,8 +91,9 @@ def quantize_model(
 ) -> QuantizationReport:
     """Calibrate and quantize the model, write it to the folder `out`, and return the quality report.
 
-    An interrupted run resumes after its last finished layer. If calibration is less accurate than RTN on the
-    held-out text, uncalibrated weights are written instead: see `_calibrate`.
+    An interrupted run resumes after its last finished layer. If calibration is less accurate on the held-out
+    text than round-to-nearest (RTN) at load time, RTN weights may be written instead, and the report's
+    `is_calibrated` is then False. `_calibrate` has the rule. `progress` displays the progress bars.
     """
     if settings.threads:
         torch.set_num_threads(settings.threads)
@@ -214,7 +220,8 @@ def _measure_sensitivity(
     """Return, for each matrix that could be promoted to 8 bits, the KL divergence that 4 bits cause.
 
     Each matrix is measured with all the others in float, on its own copy of a sample of the `calibration`
-    text. The sample is shortened so that all copies together are about as long as the whole text.
+    text. The sample is the start of that text. Its length makes all copies together about as long as the
+    whole text, but is kept between `MIN_PROBE_TOKENS` and one calibration window.
     """
     candidates = budget.candidates
     task = progress.add_task("Measuring sensitivity", total=layerwise.network.num_layers)
@@ -351,7 +358,10 @@ def _all_tensors(
     formats: Collection[str],
     changed: Iterable[tuple[str, Tensor]],
 ) -> Iterator[tuple[str, Tensor]]:
-    """Yield the tensors that quantization `changed`, and then the checkpoint's other tensors as they are."""
+    """Yield the tensors that quantization `changed`, and then the other tensors of `sources` as floats.
+
+    A stored tensor that the model does not declare, and that is thus not in `sources`, is left out.
+    """
     rest = {name for name in sources if name not in formats}
     for name, tensor in changed:
         rest.discard(name)

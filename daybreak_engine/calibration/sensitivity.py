@@ -44,7 +44,8 @@ def measure(
 ) -> dict[str, float]:
     """Return, for each matrix in `formats`, the mean KL divergence that quantizing it alone causes.
 
-    `advance` is called after each layer.
+    The divergence is from the float model's predictions on the sequence `tokens`. `advance` is called after
+    each layer, to report progress.
     """
     ops, rows, copies = BranchingBackend(), len(tokens), [""]
     ops.formats, ops.copies = formats, copies

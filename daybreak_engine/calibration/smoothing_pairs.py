@@ -37,9 +37,10 @@ def sublayers(network: DecoderModel) -> list[object]:
 def find_smoothing_pairs(network: DecoderModel) -> tuple[list[RmsNorm], dict[str, SmoothingPair]]:
     """Find the earlier weights into which each matrix's SmoothQuant factors can be folded.
 
-    The first result lists the norms whose output feeds only matrices. The second maps the name of a down
-    projection to its up projection, and the name of an attention output projection to its value projection.
-    An up or value projection that has a bias does not qualify.
+    The first result lists the RMSNorms before each layer's attention and MLP, except zero-centred ones. The
+    second maps the name of a dense or shared MLP's down projection to its up projection, and the name of a
+    grouped-query attention's output projection to its value projection. An up or value projection that has a
+    bias does not qualify, nor does an MLP whose gating fails `is_linear_in_up`.
     """
     norms, pairs = [], {}
     for part in sublayers(network):

@@ -47,7 +47,10 @@ def read_sequences(model: Model, path: Path, tokens: int) -> list[list[int]]:
     """Return distinct token sequences from a calibration file, with about `tokens` tokens in all.
 
     The file is plain text, or JSONL of chats and documents. The sequences come from all over it, in a
-    shuffled order that is the same on every run. Raise a SetupError if the file is malformed or too short.
+    shuffled order that is the same on every run. A long chat is truncated.
+
+    If the file has fewer than `tokens` tokens, log a warning and return what there is. Raise a SetupError if
+    it is malformed, or gives fewer than `MIN_TOKENS` tokens or fewer than two distinct sequences.
     """
     text, tokenizer = read_text(path, "--calibration"), load_tokenizer(model)
     is_records = path.suffix.lower() in (".jsonl", ".json") or text.lstrip().startswith('{"')
@@ -70,7 +73,7 @@ def read_sequences(model: Model, path: Path, tokens: int) -> list[list[int]]:
 
 
 def _window(model: Model, tokens: int) -> int:
-    """Return the length of one calibration sequence, given the total number of tokens."""
+    """Return the length to which plain or generated calibration text is cut, given `tokens` tokens in all."""
     return min(WINDOW, model.max_model_len, tokens // 4)
 
 
@@ -181,7 +184,8 @@ def generate_sequences(
     """Generate about `tokens` tokens of calibration text, as the model's replies to varied prompts.
 
     The whole model is loaded on the CPU with the default quantization, and sampled at temperature 1 with
-    fixed seeds. Each sequence includes its prompt. `advance` is called with each number of new tokens.
+    fixed seeds. Each sequence includes its prompt. To report progress, `advance` is called with the number of
+    tokens just added, prompt tokens included.
     """
     tokenizer, window = load_tokenizer(model), _window(model, tokens)
     chat_format = load_chat_format(model, tokenizer)

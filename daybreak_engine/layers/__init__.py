@@ -1,4 +1,4 @@
-"""Holds the layers that the model families share. They compute only through a backend's operators.
+"""Holds the layers that the model families share. They compute through a backend's operators.
 
 `basic` has embeddings, norms and linear layers. `attention`, `mla`, `gated_delta` and `kda` are the kinds of
 attention, and `context_parallel` runs the first two across ranks. `feed_forward` and `experts` are the MLPs,

@@ -38,7 +38,8 @@ class RmsNorm:
     `consumer_weight` is the largest weight matrix that the norm's output is multiplied by. `fused_add` may
     quantize the output for that matrix in the same kernel.
 
-    `offset` is added to the norm's weights when they are loaded. It is 1 for a zero-centred norm.
+    With `consumer_weight=None`, the output is not quantized. `offset` is added to the norm's weights when
+    they are loaded. It is 1 for a zero-centred norm.
     """
 
     def __init__(
@@ -126,8 +127,8 @@ class MergedLinear:
     """Runs several linear layers that have the same input, such as Q, K and V, as one matmul.
 
     `outputs` maps each layer's name in the checkpoint to its output width. For a layer that tensor
-    parallelism divides, `rows` gives the output channels that this rank holds. Calling the object returns one
-    tensor per layer.
+    parallelism divides, `rows` gives the output channels that this rank holds. A layer that is not in `rows`
+    is held whole. Calling the object returns one tensor per layer.
     """
 
     def __init__(

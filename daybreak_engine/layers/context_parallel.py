@@ -51,8 +51,8 @@ class ContextParallelAttention:
     """Runs attention over a KV cache whose tokens are divided among decode context parallel ranks.
 
     The methods have the signatures of the attention operators of `Backend`, and take the second batch that
-    `split_batch` returns. Sparse attention's top-k indices refer to this rank's tokens, and are never sent to
-    another rank.
+    `split_batch` returns. The sparse attention top-k indices that they take and return are positions among
+    this rank's tokens, not in the whole sequence.
     """
 
     def __init__(self, ops: Backend, ranks: GroupCoordinator) -> None:

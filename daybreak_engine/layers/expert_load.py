@@ -44,8 +44,8 @@ class ExpertLoad:
     def count_pass(self) -> None:
         """Add the routing decisions of the latest eager forward pass to the per-expert token counts.
 
-        The last layer may have routed fewer tokens than the others, or none, because its MLP runs only on the
-        tokens that need logits.
+        Each router's `topk_ids` is cleared, so a pass is counted once. The last layer may have routed fewer
+        tokens than the others, or none, because its MLP runs only on the tokens that need logits.
         """
         if topk_ids := self._take():
             experts = torch.cat([part.flatten() for part in topk_ids.values()]).cpu().numpy()
@@ -55,8 +55,8 @@ class ExpertLoad:
     def gather(self) -> None:
         """Copy every MoE layer's top-k expert ids into a persistent buffer, for `count_gathered` to read.
 
-        Call this at the end of a step during graph capture, so that each replay repeats the copy. Every layer
-        must have routed every token of the batch.
+        The routers' own `topk_ids` are cleared. Call this at the end of a step during graph capture, so that
+        each replay repeats the copy. Every layer must have routed every token of the batch.
         """
         if topk_ids := list(self._take().values()):
             target = self._buffer[: len(topk_ids[0])]

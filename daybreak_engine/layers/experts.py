@@ -54,7 +54,7 @@ class Experts:
 
         The output is this tensor parallel rank's partial sum, before the all-reduce. With expert parallelism
         across replicas, the tokens are in transit until the function is called, so the caller can do other
-        work meanwhile.
+        work meanwhile. Otherwise nothing is computed until the function is called.
         """
         if self.exchange:
             return self.exchange.start(self.number, x, topk_weights, topk_ids)

@@ -90,7 +90,9 @@ class MixtureOfExperts:
     """Implements an MoE layer: a router, the routed experts and, if the model has one, a shared expert.
 
     `router` and `shared` are those modules' names in the checkpoint. `experts` locates the routed experts'
-    matrices if they do not have the usual names.
+    matrices, and None means `separate_experts` with its default names.
+
+    Each call also leaves the chosen expert ids in `router_output`, for the expert load metrics.
     """
 
     def __init__(

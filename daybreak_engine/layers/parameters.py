@@ -23,7 +23,10 @@ Part = Literal["text", "vision"]
 
 @dataclass(frozen=True)
 class TensorSlice:
-    """Names a tensor of the checkpoint, or a range of its rows and columns."""
+    """Names a tensor of the checkpoint, or a range of its rows and columns.
+
+    `shape` is that of the whole tensor. A `rows` or `columns` of None means all of them.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -40,7 +43,10 @@ class TensorSlice:
         return shape[::-1] if self.transposed else shape
 
     def cut(self, rows: range | None = None, columns: range | None = None) -> "TensorSlice":
-        """Return a narrower slice. `rows` and `columns` are relative to this slice, and None keeps all."""
+        """Return the part of this slice that has the given `rows` and `columns`.
+
+        The ranges are relative to this slice. None or an empty range keeps that whole dimension.
+        """
 
         def within(old: range | None, new: range | None, size: int) -> range | None:
             return (old or range(size))[new.start : new.stop] if new and len(new) < size else old
@@ -111,7 +117,8 @@ class WeightScope:
 
     Tensor names are relative to the scope's prefix, and `scope / "mlp"` returns a scope with "mlp." appended
     to the prefix. Scopes derived from one root share the root's backend and its list of declared weights. A
-    scope also provides the rank's tensor parallel collectives.
+    weight of another pipeline stage is left out of that list, so it never gets a `value`. A scope also
+    provides the rank's tensor parallel collectives.
     """
 
     ops: Backend
@@ -134,11 +141,14 @@ class WeightScope:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def with_precision(self, precision: Precision) -> "WeightScope":
-        """Return a scope whose matrices may be quantized only as far as `precision` allows."""
+        """Return a scope whose float matrices are quantized no further than `precision` allows."""
         return replace(self, precision=precision)
 
     def for_vision(self) -> "WeightScope":
-        """Return a scope for the vision encoder, which is never sharded or quantized below 8 bits."""
+        """Return a scope for the vision encoder, which is not sharded.
+
+        Its float matrices are quantized to no fewer than 8 bits.
+        """
         return replace(self, part="vision", precision=Precision.HIGH, placement=Placement(), divisions={})
 
     def layer(self, number: int) -> "WeightScope":
@@ -160,7 +170,7 @@ class WeightScope:
         )
 
     def parameters(self, part: Part) -> list[Parameter]:
-        """Return the weights that have been declared for the text model or for the vision encoder."""
+        """Return this pipeline stage's declared weights for `part`: the text model or the vision encoder."""
         return [parameter for owner, parameter in self.declared if owner == part]
 
     def shard(self, division: ShardedDimension) -> range:

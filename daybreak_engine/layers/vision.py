@@ -58,8 +58,9 @@ class VisionBlock:
 class PatchEmbedding:
     """Cuts images into square patches and projects each patch to the hidden size.
 
-    With `frames`, the weights are for a video patch of that many frames, and a still image is repeated to
-    fill them.
+    With `frames` above 0, the weights are for a video patch of that many frames, and a still image is
+    repeated to fill them. `merge` only orders the patches, so that each `merge` x `merge` square is
+    contiguous.
     """
 
     def __init__(

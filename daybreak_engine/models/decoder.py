@@ -41,8 +41,8 @@ def build_attention(
 class DecoderLayer:
     """Implements a pre-norm decoder layer: attention and then an MLP, each with a residual connection.
 
-    Each half returns the residual and its own output without adding them, so that the next norm can do the
-    addition in the same kernel.
+    The halves are `forward_attention` and `forward_mlp`. Each returns the residual and its own output without
+    adding them, so that the next norm can do the addition in the same kernel.
     """
 
     def __init__(self, scope: WeightScope, spec: DecoderSpec, index: int, mlp: FeedForward) -> None:
@@ -124,7 +124,11 @@ class DecoderModel(LanguageModel):
         return self.head(hidden)
 
     def make_context(self, batch: ForwardBatch) -> ForwardContext:
-        """Compute what all layers need for this batch, such as the rotary cosines and sines."""
+        """Compute what all layers need for this batch, such as the rotary cosines and sines.
+
+        With decode context parallelism, the context holds this rank's two views of the batch, from
+        `split_batch`, in place of `batch` itself.
+        """
         context = ForwardContext(batch, self.rotary(batch) if self.rotary else None)
         if self.placement.context.size > 1:
             context.batch, context.local_batch = split_batch(self.ops, self.placement.context, batch)
@@ -135,6 +139,6 @@ class DecoderModel(LanguageModel):
         return [self.embedding(batch)]
 
     def final_norm(self, residual: Residual) -> Tensor:
-        """Return the final hidden states, by summing the last layer's residual and normalizing the sum."""
+        """Return the final hidden states: the norm of the residual plus the last MLP's output."""
         _, hidden = self.norm.fused_add(residual, self.spec.residual_scale)
         return hidden

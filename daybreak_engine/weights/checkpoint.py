@@ -52,7 +52,10 @@ def with_untied_head(model: Model) -> Model:
 
 
 def _head_copies_embeddings(checkpoint: Checkpoint) -> bool:
-    """Return whether the stored output head has exactly the values of the embedding table."""
+    """Return whether the stored output head has exactly the values of the embedding table.
+
+    If either is stored quantized, the values are not compared and the answer is False.
+    """
     stored = checkpoint.tensors
     heads, tables = (list(filter(kind.fullmatch, stored)) for kind in (HEAD_TENSOR, EMBEDDING_TABLE))
     if len(heads) != 1 or len(tables) != 1:  # A quantized head has several tensors.
@@ -65,12 +68,12 @@ def _head_copies_embeddings(checkpoint: Checkpoint) -> bool:
 
 
 def has_private_weights(model: Model, checkpoint: Checkpoint, out: Path) -> bool:
-    """Return whether the checkpoint is unreadable to other users, so that its copy `out` must be too.
+    """Return whether any weight file is unreadable to other users, so that the copy in `out` must be too.
 
-    The answer depends on the permissions of the weight files and of the folders above them. Two kinds of
-    folder are ignored. One is a folder that also contains `out`, since it protects both alike. The other is a
-    folder above a Hugging Face Hub model's cache entry, since a closed home folder does not make a public
-    model private.
+    The answer depends on the "other" permission bits of the weight files and of the folders above them. Two
+    kinds of folder are ignored. One is a folder that also contains `out`, since it protects both alike. The
+    other is a folder above a Hugging Face Hub model's cache entry, since a closed home folder does not make a
+    public model private.
     """
     outside = {*out.resolve().parents, *(model.folder.resolve().parents[2:] if model.commit else ())}
 

@@ -38,9 +38,9 @@ Place = Callable[[WeightScope, int], Placement]
 class LoadedModel:
     """Holds a model whose weights are loaded on a backend, or one rank's shard of it.
 
-    `fingerprint` is a digest of all that decides the values in the KV cache: the weights, architecture,
-    quantization scheme, dtypes, numerics version and revision. It leaves out the backend, the page size and
-    the parallel sizes. Services exchange KV only if their fingerprints are equal.
+    `fingerprint` identifies the model whose KV this is. It is a digest of the weights, architecture,
+    quantization scheme, dtypes, numerics version and rollout revision name. It leaves out the backend, the
+    page size and the parallel sizes. Services exchange KV only if their fingerprints are equal.
     """
 
     network: LanguageModel
@@ -56,6 +56,9 @@ class LoadedModel:
 
 def load_model(settings: Settings, model: Model, part: Part, place: Place | None = None) -> LoadedModel:
     """Open the backend, check its operators, and load the language model or the vision encoder (`part`).
+
+    The checkpoint is downloaded if need be, and the packed weights are read from the disk cache or added to
+    it. `settings.threads`, if set, becomes torch's thread count for the whole process.
 
     For a sharded model, pass `place`: a function that is given the whole model's weight declarations and its
     layer count, and returns this rank's `Placement`. Only that rank's shard is then loaded.

@@ -44,9 +44,10 @@ def plan_matrix(
 ) -> PackingPlan:
     """Choose the format in which a weight matrix will be loaded.
 
-    `format_of` returns a checkpoint tensor's quantized format, or None for float. Float weights are quantized
-    to `scheme`, and weights that are stored quantized are never quantized again. `extras` are the optional
-    format features that the backend supports, such as zero points.
+    `format_of` returns a checkpoint tensor's quantized format, or None for float. A float matrix is quantized
+    to `scheme`, as far as its `precision` and width allow. If any part of the matrix is stored quantized,
+    `scheme` is ignored: the matrix keeps its stored values, or is expanded to float if no kernel can run
+    those. `extras` are the optional format features that the backend supports, such as zero points.
     """
     if not any(map(format_of, matrix.sources)):
         return PackingPlan(format_for(scheme, matrix.precision, matrix.inputs))
@@ -71,7 +72,8 @@ class WeightLoader:
     def load(self, parameters: Sequence[Parameter], label: str) -> list[PackingPlan]:
         """Load each of `parameters` into its `value` attribute, and return the format chosen for each.
 
-        `label` names the weights in the progress bar.
+        `label` names the weights in the progress bar. The packed size is added to `packed_bytes`, and a
+        warning is logged for stored quantized weights that cannot run as they are.
         """
         ops, numerics = self._ops, self._numerics
         rules = self._sources.format, numerics.scheme, ops.format_extras
@@ -103,7 +105,7 @@ class WeightLoader:
     ) -> Iterator[tuple[str, Tensor]]:
         """Yield the packed tensors of all parameters, named for the weight cache.
 
-        To bound memory, only one packed parameter and one unpacked expert are held at a time.
+        To bound memory, the parameters are packed one at a time, and so are the experts of a parameter.
         """
         scheme = self._numerics.scheme
         task = f"Packing {label}" if scheme == "none" else f"Quantizing {label} to {scheme}"

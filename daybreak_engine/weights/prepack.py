@@ -19,7 +19,9 @@ log = logging.getLogger(__name__)
 def prepare_weights(settings: Settings, model: Model) -> None:
     """Quantize and pack the weights that each rank of this worker would load, and cache them on disk.
 
-    The ranks' shards are loaded one after another and never run, so one host and one device suffice for all.
+    `settings.role` selects the vision encoder or the language model, and None selects every part that the
+    model has. The ranks' shards are loaded one after another and never run, so one host and one device
+    suffice for all.
     """
     if settings.role == "vision" or (settings.role is None and model.architecture.image_token_id is not None):
         load_model(settings, model, "vision")

@@ -46,9 +46,11 @@ class CheckpointReader:
         extras: str,
         activation_bits: int = 16,
     ) -> None:
-        """Raise SetupError unless the checkpoint has exactly the tensors that `parameters` declare.
+        """Index the checkpoint's tensors, and check them against those that `parameters` declare.
 
-        Other tensors are allowed if their names match the regular expression `extras`.
+        Raise SetupError if a declared tensor is missing or has the wrong shape or dtype, or if an undeclared
+        one is present whose name does not match the regular expression `extras`. `activation_bits` is the
+        precision of the activations that weights which are stored quantized will be multiplied by.
         """
         wanted = {source.name: source for parameter in parameters for source in parameter.sources}
         self.checkpoint = checkpoint
@@ -90,7 +92,7 @@ class CheckpointReader:
     def matrix(self, sources: Sequence[TensorSlice], dtype: torch.dtype | None = None) -> Tensor:
         """Read the tensors `sources` as floats, and concatenate their rows into one matrix.
 
-        If `dtype` is None, the values keep their full precision.
+        If `dtype` is None, a float tensor keeps its stored dtype, and a quantized one becomes float32.
         """
         return _joined([self.floats(source, dtype).reshape(source.matrix_shape) for source in sources])
 
@@ -105,7 +107,10 @@ class CheckpointReader:
         return value.flatten(1).T if array.transposed else value
 
     def floats(self, source: TensorSlice, dtype: torch.dtype | None = None) -> Tensor:
-        """Return one declared slice of a tensor as floats. Raise SetupError if it holds NaN or infinity."""
+        """Return one declared slice of a tensor as floats. Raise SetupError if it holds NaN or infinity.
+
+        If `dtype` is None, a float tensor keeps its stored dtype, and a quantized one becomes float32.
+        """
         values = self._rows(source)
         if isinstance(values, QuantizedMatrix):
             values = to_float_matrix(values, dtype or torch.float32)

@@ -70,9 +70,11 @@ class Inspection:
 
 
 def inspect_model(settings: Settings) -> Inspection:
-    """Run every check on the model, and return the findings.
+    """Check whether the model can be served, without reading its weights, and return the findings.
 
-    A model that `daybreak serve` would refuse is reported in `problems`. SetupError is still raised if, for
+    Reasons for which `daybreak serve` would refuse the model are reported in `problems`. If the config is not
+    supported, the nearest supported architecture is reported instead of the remaining checks. Without weight
+    files, the tensors, tokenizer and chat template are not checked. SetupError is still raised if, for
     example, the model cannot be found or its config cannot be read.
     """
     try:
@@ -110,8 +112,9 @@ def _add_trace(inspection: Inspection, settings: Settings, model: Model) -> None
     """Run the model without weights, and record a summary of the model in `inspection`.
 
     The summary has the parameter counts, the kinds of layers, and which backends have a kernel for each
-    operator. The run assumes the Ascend backend's page size and weight formats, because only Ascend's kernels
-    have limits that depend on those two.
+    operator. An operator that no backend has is added to `inspection.problems`. The run assumes the Ascend
+    backend's page size and weight formats, because only Ascend's kernels have limits that depend on those
+    two.
     """
     numerics = choose_numerics(settings, model, on_cpu=False)
     rank_trace = RankTrace(model, PackingEstimator(model, numerics, traits_of("ascend")))

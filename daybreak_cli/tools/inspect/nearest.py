@@ -1,8 +1,9 @@
 """Finds the supported model architecture (family) that is most similar to an unsupported model.
 
 Each family tries to read the model's config and to declare its weights. Similarity is the mean of two
-fractions: the config keys that agree, and the tensor names that agree. Even 100% does not prove that the
-arithmetic is the same, which only `daybreak verify` can show.
+fractions: the config keys that agree, and the tensor names that agree. Without weight files, it is the first
+alone. A missing or refused key counts twice as much as a key that the family does not read. Even 100% does
+not prove that the arithmetic is the same, which only `daybreak verify` can show.
 """
 
 import difflib
@@ -126,9 +127,10 @@ def rank_families(
 ) -> list[FamilyMatch]:
     """Compare a model with the supported architectures in `names`, and return the closest matches first.
 
-    `values` is the model's config.json, and `headers` has the dtype and shape of each stored tensor. If the
-    config has a `text_config`, that section is also compared alone, so that a text-only architecture can
-    match the language model inside a multimodal model.
+    `values` is the model's config.json, and `headers` has the dtype and shape of each stored tensor, or is
+    None to compare the config alone. If the config has a `text_config`, that section is also compared alone,
+    so that a text-only architecture can match the language model inside a multimodal model. Each architecture
+    appears once, with the better of its two matches.
     """
     sections = ["", "text_config"] if isinstance(values.get("text_config"), dict) else [""]
     headers = headers and _first_experts(headers)
@@ -148,8 +150,9 @@ def rank_families(
     def sort_key(each: FamilyMatch) -> tuple[float, bool, float]:
         """Return a key that orders matches by similarity, with ties broken by the family's name.
 
-        A dense family and its MoE variant may tie. The name that has "moe" wins if the model has experts, and
-        after that the name that most resembles the config's `model_type`.
+        A dense family and its MoE variant may tie. A name with "moe" wins if the model has experts, and loses
+        otherwise. After that, the name that most resembles the config's `model_type` wins or, if none is
+        close, the shortest.
         """
         name_similarity = difflib.SequenceMatcher(None, each.family, str(values.get("model_type"))).ratio()
         same_kind = ("moe" in each.family) == has_experts

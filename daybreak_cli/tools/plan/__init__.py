@@ -6,7 +6,7 @@
 - `traffic` describes the requests and the latency target.
 - `footprint` gives the sizes of the weights and the state, from the model's shape trace.
 - `timing` turns traced operator calls into seconds.
-- `workers` lists the valid parallel sizes, and predicts each such worker's memory and step times.
+- `workers` lists candidate parallel sizes, and predicts each such worker's memory and step times.
 - `request` gives one request's token counts, KV transfer sizes and phases.
 - `cluster` searches for the fewest devices that meet the target.
 

@@ -1,10 +1,10 @@
-"""Finds the disaggregated cluster with the fewest devices that serves the traffic within a latency target.
+"""Sizes a disaggregated cluster to serve the traffic within a latency target, on as few devices as it can.
 
 Each role is sized separately:
 
 - Vision, prefill and decode get enough nodes that none exceeds `MAX_UTILIZATION`, in computing or in KV
   transfer. Vision and prefill also get enough that the mean queueing delay of random arrivals fits --ttft.
-- Decode uses the largest batch that fits both --tpot and the KV cache.
+- Decode uses the largest batch, up to `MAX_SEQUENCES`, that fits both --tpot and the KV cache.
 - The shared KV store gets enough nodes to keep up with the transfers, and to keep every replica of the KV
   blocks and recurrent state checkpoints in memory for --cache-seconds.
 
@@ -46,7 +46,7 @@ class NodePool:
     """Describes the proposed instances of one role: vision, prefill, decode or KV store.
 
     It gives their number, configuration and predicted load. A prefill or decode node is one worker, which may
-    span several devices.
+    span several devices. KV store nodes have no devices. A field that does not apply to the role is None.
     """
 
     count: int
@@ -87,7 +87,11 @@ class _PrefillOption:
 
 
 def plan_cluster(planner: CapacityPlanner, request: PlannedRequest, target: Target) -> Cluster:
-    """Return the cluster with the fewest devices that meets `target`, or raise UnreachableTargetError."""
+    """Size a cluster that meets `target`, choosing the candidate with the fewest devices for each role.
+
+    Raise UnreachableTargetError if no worker has enough memory, if a latency limit cannot be met, or if the
+    total exceeds `target.max_devices`.
+    """
     sizer = _ClusterSizer(planner, request, target)
     decode = sizer.decode()
     vision = sizer.vision()
@@ -110,7 +114,8 @@ def smallest_worker(
     """Find the worker configuration with the fewest devices that has memory for the model and one request.
 
     Return that worker and its predicted memory use, or None if no configuration has enough memory. The
-    default --max-num-seqs and --max-num-batched-tokens are assumed.
+    default --max-num-seqs and --max-num-batched-tokens are assumed, and a --max-model-len that is given must
+    fit too. Decode context parallelism is considered only if no worker fits without it.
     """
     for worker in _workers_that_fit(planner, request):
         if memory := _memory_if_fits(
@@ -183,7 +188,8 @@ def _min_nodes(load: float, is_enough: Callable[[int], bool]) -> int:
     """Return the smallest node count that keeps utilization within `MAX_UTILIZATION` and passes `is_enough`.
 
     `load` is the work to be done, measured in fully busy nodes. `is_enough` is a further test of a node
-    count, such as whether it meets a latency limit.
+    count, such as whether it meets a latency limit, and must hold for every count above one that passes. The
+    result is at least 1, even with no load.
     """
     min_nodes = max(1, math.ceil(load / MAX_UTILIZATION))
     return min_nodes + bisect_left(range(min_nodes, min_nodes + MAX_NODES), True, key=is_enough)
@@ -218,7 +224,7 @@ class _ClusterSizer:
             raise UnreachableTargetError(out_of_memory_message(planner, request))
 
     def decode(self) -> NodePool:
-        """Return the cheapest decode workers that meet --tpot, or raise UnreachableTargetError."""
+        """Return the decode pool of the fewest devices that meets --tpot, or raise UnreachableTargetError."""
         if pool := _cheapest(self._workers, self._decode_options):
             return pool
         worker = min(self._workers, key=lambda each: self._request.decode(each, 1).seconds)
@@ -233,8 +239,8 @@ class _ClusterSizer:
         """Work out how many decode workers configured like `worker` the traffic needs, and yield the result.
 
         Yield nothing if even a batch of one misses --tpot or does not fit in memory. The number of workers
-        assumes the largest batch that meets both limits. The predicted latency assumes the smallest batch
-        that keeps up with the request rate.
+        assumes the largest batch, up to `MAX_SEQUENCES`, that meets both limits, and also covers the KV
+        transfers. The predicted latency assumes the smallest batch that keeps up with the request rate.
         """
         request, rows = self._request, Settings.max_num_batched_tokens
         replicas = worker.parallel_config.dp_size
@@ -279,7 +285,8 @@ class _ClusterSizer:
         """Return how many vision encoder nodes the traffic's images need, with their predicted latency.
 
         A model with a vision encoder gets one node even if the traffic has no images, because any request may
-        contain one.
+        contain one. Raise UnreachableTargetError if encoding the images and the fastest prefill already use
+        up --ttft.
         """
         image, images = self._request.image, self._request.traffic.images
         if not image or not images:
@@ -297,7 +304,10 @@ class _ClusterSizer:
         return NodePool(count, count, load / count, image.limit, phase, latency=latency)
 
     def prefill(self, vision_seconds: float) -> NodePool:
-        """Return the cheapest prefill workers that meet --ttft after `vision_seconds` spent on images."""
+        """Return the prefill pool of the fewest devices that meets --ttft, or raise UnreachableTargetError.
+
+        `vision_seconds` is the part of --ttft that is already spent on images.
+        """
         allowed = (self._target.ttft or math.inf) - vision_seconds
 
         def options(worker: PlannedWorker) -> Iterator[NodePool]:
@@ -314,7 +324,8 @@ class _ClusterSizer:
     def _prefill_options(self, worker: PlannedWorker) -> Iterator[_PrefillOption]:
         """Yield the combinations of prefill chunk size and batch size that fit in `worker`'s memory.
 
-        Each chunk size is tried with one prompt per batch, and with as many prompts as fill the chunk.
+        Each chunk size is tried with one prompt per batch, and with as many prompts as fill the chunk, up to
+        `MAX_PROMPTS_IN_A_STEP`.
         """
         request = self._request
         for rows in (Settings.max_num_batched_tokens,) if self._planner.on_cpu else DEVICE_CHUNKS:
@@ -330,8 +341,8 @@ class _ClusterSizer:
     def _prefill_pool(self, option: _PrefillOption, allowed: float) -> NodePool:
         """Work out how many prefill workers configured as `option` the traffic needs.
 
-        The result has the fewest workers whose mean time to the first token, including queueing, is at most
-        `allowed` seconds.
+        The result has the fewest workers that stay within `MAX_UTILIZATION` and whose mean time to the first
+        token, including queueing, is at most `allowed` seconds.
         """
         request, replicas = self._request, option.worker.parallel_config.dp_size
         transfer = request.seconds_to_transfer(
@@ -392,7 +403,8 @@ class _ClusterSizer:
     def store(self) -> NodePool:
         """Return how many nodes of the shared KV store are needed to hold and serve the cached prefixes.
 
-        The count is 0 if the traffic has no cached prefix.
+        The count is 0 if the traffic has no cached prefix, and otherwise at least the default number of KV
+        replicas.
         """
         request = self._request
         if not request.fetched_bytes:

@@ -47,7 +47,8 @@ class Hardware(BaseModel):
 
     docs/planning.md explains each field. Rates are for one device and one direction. `compute_efficiency` and
     `bandwidth_efficiency` are the attainable fractions of the peak compute, memory and link rates. Neither
-    applies to `transfer_gb_per_second`, the KV transfer rate, whose default was measured on two CPU cores.
+    applies to `transfer_gb_per_second`, the KV transfer rate, whose default was measured on two CPU cores. If
+    unset, the state and activation bandwidths are the memory's, and the link bandwidth is the network's.
     """
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
@@ -88,7 +89,11 @@ def profile_names() -> list[str]:
 
 
 def load_hardware(name: str, settings: Settings, remeasure: bool = False) -> Hardware:
-    """Return the profile for `--hardware`, which is "local", a built-in profile's name or a file's path."""
+    """Return the profile for `--hardware`, which is "local", a built-in profile's name or a file's path.
+
+    "local" benchmarks this machine, unless a measurement is cached and `remeasure` is false. With any other
+    name, `remeasure` or `settings.threads` raises SetupError, as does a missing or invalid file.
+    """
     if name == LOCAL:
         return _local_profile(settings, remeasure)
     for flag, is_given in (("--remeasure", remeasure), ("--threads", settings.threads)):
@@ -115,8 +120,9 @@ def load_hardware(name: str, settings: Settings, remeasure: bool = False) -> Har
 def _local_profile(settings: Settings, remeasure: bool) -> Hardware:
     """Return this machine's cached profile, or measure it and cache the result.
 
-    The cache key covers the machine and the thread count, because a cache folder may be shared or moved. A
-    cached profile is accurate only while the machine's load stays the same.
+    `remeasure` ignores the cached profile. A measurement is not cached if other programs used more than
+    `MAX_DISTURBANCE` of the cores. The cache key covers the machine and the thread count, because a cache
+    folder may be shared or moved. A cached profile is accurate only while the machine's load stays the same.
     """
     identity = MEASUREMENT_VERSION, platform.uname(), cpu_limit(), memory_limit(), settings.threads
     path = (

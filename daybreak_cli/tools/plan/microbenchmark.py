@@ -61,7 +61,9 @@ def measure(threads: int | None) -> Hardware:
     """Benchmark this machine's CPU with `threads` threads (None for torch's default), and return its rates.
 
     The modules that a worker uses are imported first, so that this process's resident size approximates a
-    worker's memory without a model. The result has that size as `runtime_gib`.
+    worker's memory without a model. The result has that size as `runtime_gib`. The network and KV transfer
+    rates, and the overheads of a collective and of a step, are not measured: they keep the defaults of
+    `Hardware`.
     """
     tune_malloc()
     for module in (

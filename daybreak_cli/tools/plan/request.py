@@ -35,8 +35,12 @@ class PlannedRequest:
     `transfer_bytes` is what the prefill worker sends to the decode worker. `fetched_bytes` is the cached
     prefix that the prefill worker reads from the shared KV store. `stored_prompt_bytes` and
     `stored_reply_bytes` are what prefill and decode write to that store, counting every replica. All four
-    include checkpoints of any recurrent state. `image` is the time to encode one image, or None if that is
-    unknown or the model has no vision encoder.
+    include checkpoints of any recurrent state. The last three are 0 if the traffic has no cached prefix,
+    since no store is planned then. `image` is the time to encode one image, or None if that is unknown or the
+    model has no vision encoder.
+
+    The constructor raises SetupError if the request exceeds the model's context, or has images that the model
+    cannot take.
     """
 
     def __init__(self, planner: CapacityPlanner, footprint: Footprint, traffic: Traffic) -> None:
@@ -104,8 +108,7 @@ class PlannedRequest:
         return size / self._transfer_rate
 
     def transfer_delay(self, prefill_seconds: float, rows: int) -> float:
-        """Return the seconds from the end of prefill until the decode worker has received all the prompt's
-        KV.
+        """Return the seconds from the end of prefill until the decode worker has all the prompt's KV.
 
         Prefill takes `prefill_seconds`, in chunks of `rows` tokens. KV is sent while later chunks are
         computed, so usually only the last chunk's KV is left to send.
@@ -125,15 +128,16 @@ class PlannedRequest:
     def decode(self, worker: PlannedWorker, sequences: int) -> TimeBreakdown:
         """Predict the time per output token when `worker` decodes `sequences` copies of this request at once.
 
-        Each copy is assumed to be halfway through its reply.
+        `sequences` counts the batch of one data-parallel replica. Each copy is assumed to be halfway through
+        its reply.
         """
         return worker.decode(sequences, self.num_prompt_tokens + self.traffic.output_len / 2)
 
     def alone(self, worker: PlannedWorker) -> dict[str, Phase]:
         """Predict how long each phase of this request takes if `worker` serves no other request.
 
-        The keys are "vision" (one image, if the model takes images), "prefill", "hand_over" (the KV transfer
-        from prefill to decode) and "decode" (one token).
+        The keys are "vision" (one image, and absent if `image` is None), "prefill", "hand_over" (the whole KV
+        transfer from prefill to decode, as if none of it overlapped prefill) and "decode" (one token).
         """
         rows = Settings.max_num_batched_tokens
         prefill, _ = self.prefill(worker, rows)

@@ -30,9 +30,10 @@ def run_plan(
 
     `hardware` is a built-in hardware profile's name, a file's path, or "local" for this machine, whose cached
     measurement `remeasure` replaces. `traffic_fields` are the fields of `Traffic` that the user gave.
-    `default_lengths` are the input and output lengths to use if the user gave none, shortened to fit the
+    `default_lengths` are the input and output lengths to use where the user gave none, shortened to fit the
     model's context. If `target` is given, a cluster is proposed too. That cluster is written to the file
-    `helm_values`, if one is named.
+    `helm_values`, if one is named. If the target is out of reach, the result's `problems` say why and no file
+    is written.
     """
     model = open_model(settings)
     if not has_no_weights(settings.model):

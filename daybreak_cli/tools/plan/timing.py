@@ -34,7 +34,10 @@ class TimeBreakdown(NamedTuple):
 
     @property
     def limit(self) -> Limit:
-        """Return the bottleneck: whichever of "compute", "memory" and "link" takes the most time."""
+        """Return the bottleneck: whichever of "compute", "memory" and "link" takes the most time.
+
+        `overhead` is not a candidate, even if it is the largest part.
+        """
         parts: dict[Limit, float] = {"compute": self.compute, "memory": self.memory, "link": self.link}
         return max(parts, key=parts.__getitem__)
 

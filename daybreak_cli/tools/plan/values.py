@@ -28,7 +28,8 @@ MIB = 2**20
 def write_values(path: Path, cluster: Cluster, settings: Settings, hardware: Hardware) -> None:
     """Write the model, and each role's replicas and options, to `path` as Helm values.
 
-    A local model folder becomes a `hostPath` volume, which assumes the same path on every node.
+    An existing file is overwritten. A local model folder becomes a `hostPath` volume, which assumes the same
+    path on every node.
     """
     remarks = "# Predicted by `daybreak plan`, and not measured.\n"
     model: dict[str, Any] = {"source": settings.model}

@@ -1,4 +1,4 @@
-"""Lists the parallel sizes that the engine accepts for a model, and predicts each worker's memory and speed.
+"""Lists candidate parallel sizes for a model, and predicts the memory and speed of a worker with each.
 
 A device's memory is the sum of the weights in the backend's formats, the KV cache that the engine's own
 `plan_capacity` chooses, a step's activations and logits, and the runtime. On a CPU, the KV cache becomes
@@ -95,11 +95,13 @@ class CapacityPlanner:
         self.unsharded = self.rank_trace(1, 1, False)
 
     def workers(self, max_ranks: int, context_parallel: bool = False) -> Iterator["PlannedWorker"]:
-        """Yield each valid worker configuration of at most `max_ranks` ranks, those with the fewest ranks
-        first.
+        """Yield the candidate workers of at most `max_ranks` ranks, those with the fewest ranks first.
 
-        Tensor-parallel ranks stay within a host, and a worker takes either whole hosts or an even fraction of
-        one. If `context_parallel` is true, every result uses decode context parallelism. Otherwise none does.
+        The candidates are the combinations of `DATA_PARALLEL_SIZES`, `PIPELINE_PARALLEL_SIZES` and tensor
+        parallel sizes that the engine accepts for the model. Their memory is not checked. Data parallelism is
+        tried only with expert parallelism, tensor-parallel ranks stay within a host, and a worker takes
+        either whole hosts or an even fraction of one. If `context_parallel` is true, every result uses decode
+        context parallelism. Otherwise none does.
         """
         per_host = self.hardware.devices_per_host
         tensors = [n for n in range(1, per_host + 1) if per_host % n == 0]
@@ -174,9 +176,11 @@ class PlannedWorker:
         ]
 
     def memory(self, sequences: int, rows: int) -> MemoryEstimate | None:
-        """Return the memory use of the fullest device, or None if the engine would not start.
+        """Return the memory use of the fullest device, or None if the worker does not fit in memory.
 
-        `sequences` and `rows` are --max-num-seqs and --max-num-batched-tokens.
+        `sequences` and `rows` are --max-num-seqs and --max-num-batched-tokens. The result's `tokens` and
+        `slots` are the smallest over the pipeline stages, and `slots` is 0 for a model without recurrent
+        state.
         """
         settings = replace(self.settings, max_num_seqs=sequences, max_num_batched_tokens=rows)
         if max(self.weight_bytes) < self._planner.hardware.memory_gib * 2**30:
@@ -257,7 +261,8 @@ class PlannedWorker:
     def decode(self, sequences: int, context: float) -> TimeBreakdown:
         """Return the time per output token, for a batch of `sequences` with `context` tokens each.
 
-        With pipeline parallelism, the batch is split into micro-batches that are in different stages at once.
+        The batch is that of one data-parallel replica. With pipeline parallelism, it is split into
+        micro-batches that are in different stages at once.
         """
         in_flight = min(sequences, self.parallel_config.pp_size)
         rows = -(-sequences // in_flight)
