@@ -23,7 +23,10 @@ class Accelerator:
     """Manages one GPU or NPU: synchronization, a second stream for copies, and memory measurement."""
 
     def __init__(self, device: torch.device, runtime: Any = None) -> None:
-        """Wrap `device`. `runtime` is `torch.cuda` or `torch.npu`, which have the same interface."""
+        """Wrap `device`. `runtime` is `torch.cuda` or `torch.npu`, which have the same interface.
+
+        With None, the runtime is chosen by the device's type.
+        """
         self.runtime = runtime or torch.get_device_module(device)
         self._index = self.runtime.current_device() if device.index is None else device.index
         self._copy_stream = self.runtime.Stream(self._index)
@@ -39,7 +42,8 @@ class Accelerator:
     def copying(self) -> Iterator[None]:
         """Run the enclosed device work on the copy stream, and wait for it on exit.
 
-        The work overlaps any running step. Any thread may use this.
+        The work may overlap a running step, but waits for other copies and for graph capture (`copy_lock`).
+        Any thread may use this.
         """
         self.runtime.set_device(self._index)  # A new thread has no current device.
         with self.copy_lock, self.runtime.stream(self._copy_stream):
@@ -54,7 +58,8 @@ class Accelerator:
     def measure(self, steps: Callable[[], None]) -> DeviceMemory:
         """Call `steps`, which runs dummy forward passes, and return the device's memory figures.
 
-        The result includes the extra memory that running steps need, judged by the peak during the call.
+        The result's `step` is twice the extra memory that the call needed at its peak. This also empties the
+        allocator's cache and resets `peak_bytes`.
         """
         runtime, index = self.runtime, self._index
         runtime.empty_cache()

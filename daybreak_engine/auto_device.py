@@ -41,12 +41,14 @@ def resolve_device(settings: Settings) -> Settings:
     """Return the settings with `--device auto` replaced by the first working accelerator, or by `cpu`.
 
     An accelerator works if it passes a short test, the probe. The probe runs in a child process, which gives
-    back the device's memory and may crash or hang harmlessly. A command calls this function once, so that its
+    back the device's memory and may crash or hang harmlessly. Choosing an accelerator also turns
+    disaggregated prefill off, unless the user asked for it. Settings that name a device or a backend, or are
+    for a gateway or a KV store, are returned unchanged. A command calls this function once, so that its
     checks, its workers and their restarts all use one device.
 
-    With --role or --nnodes, a failed probe raises SetupError instead of falling back to the CPU. Such a
-    worker runs together with other processes. On the CPU it would get another default quantization scheme,
-    and a gateway uses only workers whose schemes agree.
+    With --role or --nnodes, SetupError is raised if accelerators were probed and all failed, instead of
+    falling back to the CPU. Such a worker runs together with other processes. On the CPU it would get another
+    default quantization scheme, and a gateway uses only workers whose schemes agree.
     """
     if settings.device != "auto" or settings.backend or settings.role in ("gateway", "kvstore"):
         return settings

@@ -69,7 +69,8 @@ class RequestOutput:
 class EngineCore:
     """Runs requests step by step on a model runner, and owns their scheduler and KV cache manager.
 
-    The runner must have been built with the same `max_*` limits. Both callbacks run on the engine's thread:
+    The runner must have been built with the same `max_*` limits. `speculation=None` turns speculative
+    decoding off. Two callbacks run on the engine's thread:
 
     - `on_admit(request)` is called as soon as a request has its pages, before the step that follows. The
       request is then LOADING_KV, or RUNNING but perhaps blocked by `missing_images`.
@@ -108,9 +109,9 @@ class EngineCore:
         self._grammar_thread = ThreadPoolExecutor(1, "grammar")
 
     def generate(self, requests: Iterable[EngineCoreRequest]) -> list[RequestOutput]:
-        """Run the requests to completion in one batch, and return their outputs in order.
+        """Run the requests to completion with continuous batching, and return their outputs in order.
 
-        The engine must have no other requests.
+        The engine must have no other requests. If any request fails, all are aborted and its error is raised.
         """
         outputs = {self.prepare(core_request): RequestOutput() for core_request in requests}
         try:
@@ -131,7 +132,8 @@ class EngineCore:
     def prepare(self, core_request: EngineCoreRequest) -> Request:
         """Validate a request's length and hash its blocks, and return a `Request` that is ready for `add`.
 
-        Any thread may call this.
+        Raise RequestError if the request is empty, or longer than the context or the KV cache. Any thread may
+        call this.
         """
         length = len(core_request.token_ids)
         if not length:
@@ -160,7 +162,10 @@ class EngineCore:
         self.scheduler.add(request)
 
     def abort(self, request: Request) -> None:
-        """Finish a request in any status, and free its pages. Its full blocks stay in the prefix cache."""
+        """Finish a request in any status, and free its pages. Its full blocks stay in the prefix cache.
+
+        No output reports the end, and the request's result from a step in flight is discarded.
+        """
         if request.status is not RequestStatus.FINISHED:
             self.scheduler.set_status(request, RequestStatus.FINISHED)
 
@@ -168,7 +173,10 @@ class EngineCore:
     # abort, when the request's pages belong to another request.
 
     def load_block(self, request: Request, data: bytes | memoryview) -> None:
-        """Write a KV block that was received from elsewhere into the request's next unfilled block."""
+        """Write a KV block that was received from elsewhere into the request's next unfilled block.
+
+        The block also enters the prefix cache. This does nothing unless the request is LOADING_KV.
+        """
         if request.status is RequestStatus.LOADING_KV:
             self.kv_cache_manager.write_block(request, data)
             self.scheduler.on_progress(request)
@@ -177,7 +185,8 @@ class EngineCore:
         """Add a received copy of a model's recurrent state to the prefix cache.
 
         `data` is the state at the end of the KV block whose hash is `key`. `request` is the request that is
-        loading this prefix.
+        loading this prefix, and gives up its state slot to hold a new checkpoint. This does nothing unless
+        the request is LOADING_KV.
         """
         if request.status is RequestStatus.LOADING_KV:
             self.kv_cache_manager.write_state_checkpoint(request, key, data)
@@ -186,7 +195,8 @@ class EngineCore:
         """Complete a KV transfer, and start decoding from `token`, which the sending engine sampled.
 
         All full blocks must have been loaded. `tail` holds the last, partial KV block and any recurrent
-        state.
+        state. The request reports neither `token` nor prompt logprobs as output. This does nothing unless the
+        request is LOADING_KV.
         """
         if request.status is RequestStatus.LOADING_KV:
             self.kv_cache_manager.write_tail(request, tail)
@@ -197,23 +207,24 @@ class EngineCore:
     def unload(self, request: Request) -> None:
         """Cancel a request's KV load: free its pages, and reset it to NEW so that it can be added again.
 
-        The blocks that it received stay in the prefix cache.
+        The blocks that it received stay in the prefix cache. This does nothing unless the request is
+        LOADING_KV.
         """
         if request.status is RequestStatus.LOADING_KV:
             self.scheduler.set_status(request, RequestStatus.NEW)
 
     def end_load(self, request: Request) -> None:
-        """End a request's KV load, and put it back in the waiting queue.
+        """End a request's KV load, free its pages, and put it back in the waiting queue.
 
         The blocks that it received are in the prefix cache, so it will start from its longest prefix hit like
-        any other request.
+        any other request. This does nothing unless the request is LOADING_KV.
         """
         if request.status is RequestStatus.LOADING_KV:
             self.scheduler.set_status(request, RequestStatus.WAITING)
 
     @property
     def has_work(self) -> bool:
-        """Whether calling `step` would make progress."""
+        """Whether `step` should be called: a request can run or might be admitted, or a step is in flight."""
         return self.scheduler.has_work or bool(self._in_flight)
 
     def step(self) -> list[EngineCoreOutput]:
@@ -221,7 +232,8 @@ class EngineCore:
 
         This schedules and starts a batch, then waits for the oldest batch in flight. It returns without
         waiting if it started a batch and the pipeline has room for another. An exception from the runner
-        fails only the requests of that batch, except for `RunnerLost`, which is raised.
+        fails only the requests of that batch, except for `RunnerLost`, which is raised. A request that has
+        outgrown the whole KV cache ends with the finish reason "length".
         """
         too_long = [r for r in self.scheduler.running if r.num_tokens > self.kv_cache_manager.capacity]
         updates = [self._finish(request, finish_reason="length") for request in too_long]
@@ -244,7 +256,10 @@ class EngineCore:
         return updates
 
     def _schedule(self) -> dict[Request, ScheduledRequest]:
-        """Build the next batch. Draft tokens get only the budget that the scheduler leaves unused."""
+        """Build the next batch. Draft tokens get only the budget that the scheduler leaves unused.
+
+        If the self-test request, `isolated`, is scheduled, the batch holds nothing else.
+        """
         num_scheduled_tokens = self.scheduler.schedule(self.runner.depth)
         if self.isolated and self.isolated in num_scheduled_tokens:
             num_scheduled_tokens = {self.isolated: num_scheduled_tokens[self.isolated]}
@@ -310,7 +325,7 @@ class EngineCore:
     ) -> Future[GrammarBitmask] | None:
         """Start computing the request's grammar bitmask, in parallel with the forward pass.
 
-        Return None if the request has no structured output.
+        Return None if the request has neither a grammar nor a reasoning budget.
         """
         if request.grammar_matcher is None:
             return None
@@ -324,7 +339,9 @@ class EngineCore:
         """Update a request with the runner's output for one step, and return the output for the caller.
 
         This appends the sampled tokens, rolls back rejected draft tokens, caches new full blocks, and
-        finishes the request if it has reached a stop condition.
+        finishes the request if it has reached a stop condition. Otherwise a `hold_for_transfer` request that
+        has its token becomes HELD_FOR_TRANSFER. If a token was due but none was sampled, the request ends
+        with an error instead.
         """
         if scheduled.sample and not output.tokens:
             fault = scheduled.grammar_bitmask and scheduled.grammar_bitmask.exception()
@@ -366,7 +383,10 @@ class EngineCore:
         return update
 
     def _append_output_tokens(self, request: Request, output: RunnerOutput, update: EngineCoreOutput) -> None:
-        """Append the sampled tokens up to the first stop token, and set any finish reason."""
+        """Append the sampled tokens up to the first stop token, and set any finish reason.
+
+        The stop token is appended too. It ends the request only if at least `min_tokens` tokens precede it.
+        """
         sampling = request.sampling
         for token in output.tokens:
             # The token of a KV transfer is sampled as part of prefill, and does not count as decoded.

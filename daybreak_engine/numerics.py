@@ -42,7 +42,9 @@ class Numerics:
 def choose_numerics(settings: Settings, model: Model, on_cpu: bool) -> Numerics:
     """Resolve --quantization, --dtype and --kv-cache-dtype for a model.
 
-    By default a float checkpoint is quantized to w8a8 on a CPU, and is left in float on an accelerator.
+    By default a float checkpoint is quantized to w8a8 on a CPU, and is left in float on an accelerator. With
+    `--dtype auto`, float weights keep the checkpoint's dtype, and the KV dtype is float16 for a float16
+    checkpoint and bfloat16 for any other.
     """
     asked = None if settings.quantization == "ascend" else settings.quantization
     scheme = asked or ("w8a8" if on_cpu and not model.is_quantized else "none")

@@ -30,12 +30,18 @@ def register_kernel_counter(counter: Callable[[], int]) -> None:
 
 
 def kernel_progress() -> int:
-    """Return a counter that grows while this process's kernels compute, so the watchdog can detect a hang."""
+    """Return a counter that grows while this process's kernels compute, so the watchdog can detect a hang.
+
+    It stays 0 if no backend has called `register_kernel_counter`.
+    """
     return sum(counter() for counter in tuple(_kernel_counters))
 
 
 def step_timeout(settings: Settings, device: str) -> int:
-    """Return how many seconds a step may go without progress before the watchdog ends the process."""
+    """Return how many seconds a step may go without progress before the watchdog ends the process.
+
+    That is --step-timeout, or by default 60 on the cpu backend and 300 on the others.
+    """
     reports_progress = device == "cpu" and settings.backend in (None, "cpu")
     default = DEFAULT_CPU_TIMEOUT_SECONDS if reports_progress else DEFAULT_TIMEOUT_SECONDS
     return settings.step_timeout or default

@@ -35,10 +35,12 @@ class Lockstep:
         self._recent_replicas: deque[set[int]] = deque(maxlen=2)
 
     def enter(self, replica: int, send: Callable[[], Future[Message]]) -> Future[Message]:
-        """Wait until the replicas start their next steps together, and return a future of this step's result.
+        """Wait until the next round of the replicas' steps starts, and return a future of this step's result.
 
         Each data-parallel replica calls this from its own engine thread, with its index as `replica`. `send`
-        sends the step to that replica's ranks, and is called when the round of steps starts.
+        sends the step to that replica's ranks, and is called when the round starts, possibly on another
+        replica's thread. A round waits only for recently busy replicas, for up to ROUND_WAIT_SECONDS, and
+        then starts without them.
         """
         with self._changed:
             entry = self._entries[replica] = _Entry(send)

@@ -25,8 +25,8 @@ DRAIN_MARGIN_SECONDS = 5  # The first host may receive its own SIGTERM later tha
 class RankProcesses:
     """Starts a process for each of this host's ranks.
 
-    A rank exits when its standard input closes, so no rank outlives this process, even if this process is
-    killed.
+    Each rank connects to the worker at --master-addr and `port`, and authenticates with `token`. A rank exits
+    when its standard input closes, so no rank outlives this process, even if this process is killed.
     """
 
     def __init__(self, settings: Settings, port: int, token: str) -> None:
@@ -61,12 +61,14 @@ class RankProcesses:
 
 
 def serve_ranks(settings: Settings) -> NoReturn:
-    """Start this host's rank processes, and wait until one of them exits.
+    """Start this host's rank processes, wait until one of them exits, and then kill the rest.
 
     This is the main function of every host but the first (--node-rank above 0) of a multi-host worker.
 
     A supervisor sends SIGTERM to all of a worker's hosts at once, but the first host needs these ranks to
-    finish its requests. So after the first SIGTERM the ranks keep running, for up to the drain timeout.
+    finish its requests. So after the first SIGTERM the ranks keep running, for up to the drain timeout and a
+    short margin, and the process then exits with status 0. If a rank exits before any SIGTERM, SetupError is
+    raised.
     """
     deadline = math.inf
 

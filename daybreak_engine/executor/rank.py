@@ -87,7 +87,8 @@ class Rank:
         """Receive the worker's messages, and queue steps and KV cache writes for the main thread.
 
         Pings, grammar bitmasks and KV cache reads are handled at once, even during a step. A KV cache read
-        waits only for the KV cache writes that arrived before it.
+        waits only for the KV cache writes that arrived before it. The process exits if the worker says to
+        stop, or is silent for too long.
         """
         timeout = None  # The worker sends nothing until every host has connected.
         while message := self._socket.receive(timeout):
@@ -140,7 +141,10 @@ def _or_exit(function: Callable[..., None], *arguments: object) -> None:
 
 
 def _connect(settings: Settings, port: int, token: str) -> RankSocket:
-    """Connect to the worker, retrying until it listens, because hosts may start in any order."""
+    """Connect to the worker, retrying until it listens, because hosts may start in any order.
+
+    The process exits if the handshake with `token` fails.
+    """
     said = False
     while True:
         try:

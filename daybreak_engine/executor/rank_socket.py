@@ -74,7 +74,10 @@ class RankSocket:
             self._connection.send_bytes(data)
 
     def receive(self, seconds: float | None = None) -> Message | None:
-        """Return the next message, or None if none arrives within `seconds`."""
+        """Return the next message, or None if none arrives within `seconds`.
+
+        With `seconds=None`, wait without limit. A closed connection raises one of `RankSocketError`.
+        """
         return decode(self._connection.recv_bytes()) if self._connection.poll(seconds) else None
 
     def is_readable(self) -> bool:

@@ -54,8 +54,8 @@ class ReplicaRunner:
     def progress(self) -> int:
         """Return a counter that grows while this replica's ranks compute, so the watchdog can detect a hang.
 
-        With expert parallelism across replicas, a step also waits for the other replicas' ranks, so their
-        work counts too.
+        It is the sum of their `kernel_progress`, as of their last pings. With expert parallelism across
+        replicas, a step also waits for the other replicas' ranks, so their work counts too.
         """
         ranks = range(self.world.config.world_size) if self._lockstep else self._ranks
         return sum(self.world.progress[rank] for rank in ranks)
@@ -73,7 +73,8 @@ class ReplicaRunner:
     def start(self, scheduled_requests: Sequence[ScheduledRequest]) -> Callable[[], list[RunnerOutput]]:
         """Send a step to the ranks, and return a function that waits for its outputs.
 
-        In a pipeline, long prefill chunks are split into microbatches, so that the stages overlap.
+        In a pipeline, long prefill chunks are split into microbatches, so that the stages overlap. With
+        expert parallelism across replicas, this call blocks until the step's round starts (see `Lockstep`).
         """
         microbatches = [
             steps.split_into_microbatches(scheduled, self.depth) for scheduled in scheduled_requests
@@ -205,7 +206,8 @@ class ReplicaRunner:
 def start_replicas(settings: Settings, on_lost: Callable[[RunnerLost], object]) -> list[ReplicaRunner]:
     """Start all of a worker's ranks, wait until they have loaded, and return a runner for each replica.
 
-    `on_lost` is called from another thread if a rank later dies.
+    `on_lost` is called from another thread if a rank later dies or stops answering. A failure during start-up
+    raises SetupError instead.
     """
     world = World(settings, on_lost)
     lockstep = Lockstep(world) if world.config.exchanges_tokens else None

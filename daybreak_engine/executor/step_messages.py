@@ -17,7 +17,8 @@ MIN_MICROBATCH_TOKENS = 64
 def split_into_microbatches(scheduled: ScheduledRequest, stages: int) -> list[ScheduledRequest]:
     """Split a long prefill chunk into at most `stages` parts, which follow each other down the pipeline.
 
-    Only the last part samples.
+    A chunk is not split into parts shorter than MIN_MICROBATCH_TOKENS, so a short one stays whole. Only the
+    last part samples.
     """
     rows = scheduled.end - scheduled.start
     count = max(1, min(stages, rows // MIN_MICROBATCH_TOKENS))

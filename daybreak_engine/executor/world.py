@@ -34,8 +34,9 @@ log = logging.getLogger(__name__)
 class World:
     """Holds the connections to all of a worker's ranks, on every host.
 
-    Construction blocks until every rank has connected and loaded its shard. Each rank is then pinged every
-    second. If a rank exits or stops answering, all ranks are stopped and `on_lost` is called.
+    Construction blocks until every rank has connected and loaded its shard, and raises SetupError if one
+    fails to. Each rank is then pinged every second. If a rank exits or stops answering, all ranks are stopped
+    and `on_lost` is called.
     """
 
     def __init__(self, settings: Settings, on_lost: Callable[[RunnerLost], object]) -> None:
@@ -84,7 +85,8 @@ class World:
     def ask(self, rank: int, message: Message) -> Future[Message]:
         """Send a command to a rank, and return the future of its reply.
 
-        Raise RunnerLost if any rank has died or stopped answering.
+        Raise RunnerLost if any rank has died or stopped answering, or if `close` was called. If that happens
+        before the reply arrives, the future fails with RunnerLost.
         """
         future: Future[Message] = Future()
         with self._lock:
@@ -97,7 +99,8 @@ class World:
     def close(self, reason: str = "The worker has stopped.") -> RunnerLost | None:
         """Stop every rank, and fail the futures of all unanswered commands with `RunnerLost(reason)`.
 
-        Return that exception, or None if `close` had already been called.
+        This host's ranks are killed, and other hosts' ranks exit when their connections close. Return the
+        exception, or None if `close` had already been called.
         """
         with self._lock:
             if self._lost:
@@ -113,7 +116,9 @@ class World:
     def _admit(self, listener: socket.socket, token: str, shared_settings: Message) -> int:
         """Accept connections until every rank has connected with `token` and the same `shared_settings`.
 
-        Return the port of the torch.distributed store, which rank 0 reports in its handshake.
+        Return the port of the torch.distributed store, which rank 0 reports in its handshake. A rank with
+        other settings, or a duplicate, is told to stop, and the wait goes on. Raise SetupError if one of this
+        host's ranks exits.
         """
         hellos: queue.SimpleQueue[tuple[RankSocket, Message]] = queue.SimpleQueue()
 
@@ -191,7 +196,10 @@ class World:
 
 
 def _listen(settings: Settings) -> socket.socket:
-    """Open the socket to which ranks connect. A public address is rejected without --insecure."""
+    """Open the socket to which ranks connect: on --master-port with several hosts, or else on a free port.
+
+    Raise SetupError if that fails, or if --master-addr is public or a wildcard and --insecure is not set.
+    """
     host, port = settings.master_addr, settings.master_port if settings.nnodes > 1 else 0
     try:
         address = ipaddress.ip_address(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][4][0])

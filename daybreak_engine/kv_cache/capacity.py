@@ -3,13 +3,14 @@
 Unless `--kv-cache-memory-bytes` sets it, the size is:
 
 - On the CPU, 4 GiB, or more if one request of `--max-model-len` needs it, within the worker's share of the
-  host's memory.
+  host's memory (and of the disk, with `--latent-pool-dir`).
 - On an accelerator, `--gpu-memory-utilization` of the device's memory, less the weights and twice what the
   profile run needed (captured graphs and eager steps use separate memory). The workers that one `daybreak
   serve` starts divide that fraction evenly. If other programs use the device, the cache shrinks to leave 5%
   of it free.
 
-Neither default exceeds four times what `--max-num-seqs` requests of full length need.
+Both defaults are also capped. For a model without recurrent state, the cap is four times what
+`--max-num-seqs` requests of full length need.
 """
 
 import logging
@@ -85,12 +86,15 @@ def plan_capacity(
 ) -> KVCacheSize:
     """Return how many KV pages and recurrent state slots one rank should allocate.
 
-    Raise SetupError if not even one page fits.
+    Raise SetupError if not even one page fits, or if --kv-cache-memory-bytes asks for more than the device or
+    host has.
 
-    `device` is the accelerator's memory after the profile run, or None on the CPU. `file_bytes` is the part
-    of `page_bytes` that --latent-pool-dir keeps on disk. `weight_bytes` is the size of this rank's weights.
-    `claimed_by_others` is the memory that the host's other workers may use once their KV caches are full.
-    Pass `host_memory` to plan for another host with that much memory, where this worker would run alone.
+    `device` is the accelerator's memory after the profile run, or None on the CPU. `slot_bytes` is 0 for a
+    model without recurrent state. `pages_per_sequence` is the pages of one request of the longest length.
+    `file_bytes` is the part of `page_bytes` that --latent-pool-dir keeps on disk. `weight_bytes` is the size
+    of this rank's weights. `claimed_by_others` is the memory that the host's other workers may use once their
+    KV caches are full. Pass `host_memory` to plan for another host with that much memory, where this worker
+    would run alone.
     """
     expects_neighbours = bool(settings.role) and host_memory is None and not has_memory_limit()
     host_memory = host_memory or memory_limit()
@@ -195,7 +199,8 @@ def _device_budget(settings: Settings, device: DeviceMemory, workers: int, min_b
     """Return the bytes of an accelerator's memory that the KV cache may take.
 
     Each of the `workers` that share the device gets an equal part of --gpu-memory-utilization, whichever
-    starts first. Raise SetupError if less than `min_bytes` is left.
+    starts first, less its weights and the memory that its steps need. The result is smaller if the device has
+    less free. Raise SetupError if less than `min_bytes` is left.
     """
     share = settings.gpu_memory_utilization or DEFAULT_UTILIZATION
     allowed = int(device.total * share / workers) - device.held

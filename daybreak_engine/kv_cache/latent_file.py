@@ -41,7 +41,10 @@ IN_MEMORY = ("tmpfs", "ramfs")
 
 
 def check_latent_dir(settings: Settings, model: Model) -> None:
-    """Raise SetupError if --latent-pool-dir is set, but the backend, model or file system cannot use it."""
+    """Raise SetupError if --latent-pool-dir is set, but the backend, model or file system cannot use it.
+
+    The folder is created if it is missing.
+    """
     folder = settings.latent_pool_dir
     if folder is None:
         return
@@ -73,7 +76,8 @@ def free_bytes(folder: Path) -> int:
 def reserve_file(folder: Path, size: int) -> IO[bytes]:
     """Create a file in `folder` with `size` bytes allocated.
 
-    The file has no name, so its space is freed when the process exits, even after a crash.
+    The file has no name, so its space is freed when the process exits, even after a crash. Raise SetupError
+    if the space cannot be reserved.
     """
     # Check first, because a failing allocation would fill the disk for a moment.
     if size > (free := free_bytes(folder)):
@@ -91,7 +95,7 @@ def reserve_file(folder: Path, size: int) -> IO[bytes]:
 
 
 def _file_system(folder: Path) -> str:
-    """Return the type of the file system that holds `folder`.
+    """Return the type of the file system that holds `folder`, or "" if no mount contains it.
 
     If several file systems are mounted at the same path, the last one mounted is used.
     """

@@ -31,9 +31,10 @@ class MemoryClaims:
     """Reads how much memory the host's other workers have reserved, and records this worker's reservation.
 
     A reservation, or claim, is a locked file whose name gives the sizes of a worker's weights and KV cache.
-    Entering this context manager takes a host-wide lock and sets `claimed_by_others`. Call `claim` before
-    leaving it, so that workers size their caches one at a time. If the cache folder cannot be used, the
-    worker sees no claims and records none.
+    Entering this context manager drops this process's earlier claim, takes a lock that all workers with this
+    cache folder share, and sets `claimed_by_others`, in bytes. Call `claim` before leaving it, so that
+    workers size their caches one at a time. If the cache folder cannot be used, the worker sees no claims and
+    records none.
     """
 
     def __init__(self, cache_dir: Path, weights_id: str) -> None:
@@ -71,7 +72,11 @@ class MemoryClaims:
             fcntl.flock(file, fcntl.LOCK_EX)
 
     def _read_claims(self) -> int:
-        """Return the bytes that other running workers have reserved, and delete exited workers' records."""
+        """Return the bytes that other running workers have reserved, and delete exited workers' records.
+
+        Claims from another `memory_scope` are ignored. Weights that several workers share count once, and not
+        at all if this worker shares them too.
+        """
         pools, weights = 0, {}
         for path in self._folder.glob("*_*_*_*_*"):
             scope, weights_id, weight_bytes, pool_bytes, _ = path.name.split("_", 4)

@@ -20,6 +20,9 @@ class InputBuffers:
     Their addresses never change, so a captured graph can be replayed on new inputs. All are parts of one
     int32 buffer, which is filled on the host and reaches the device in one copy. A row is one token of the
     batch.
+
+    `max_pages` is the most pages of one request. `state` is the KV cache's tensors by name. `is_host` says
+    that the model runs on the CPU, so that no copy is needed.
     """
 
     def __init__(
@@ -82,7 +85,8 @@ class InputBuffers:
     def batch(self, rows: int, sequences: int, images: ImageRows | None = None) -> ForwardBatch:
         """Return a `ForwardBatch` over the first `rows` tokens and `sequences` requests in the buffers.
 
-        Its tensors are views of the buffers, so they always show what `fill` wrote last.
+        Its token ids, positions, page table and slots are views of the buffers, so they show what `fill`
+        wrote last. `images`, from `image_rows`, is not buffered and belongs to one step.
         """
         tensors = self._tensors
         return ForwardBatch(

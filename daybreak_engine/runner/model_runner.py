@@ -1,7 +1,8 @@
 """Runs one step of a model on one device: prepare the inputs, run the forward pass, and sample.
 
-A step in which every token needs logits, such as a decode step, is captured as a graph the first time that
-its shape occurs, and replayed afterwards. Steps with prefill chunks or images run eagerly.
+A step that samples at each of its tokens, such as a decode step, is captured as a graph the first time that
+its shape occurs, and replayed afterwards. Steps with prefill chunks or images, large steps with draft tokens,
+and all steps under --enforce-eager run eagerly.
 
 `scheduler.step.Runner` documents the interface.
 """
@@ -116,7 +117,10 @@ class ModelRunner:
         return lambda: outputs
 
     def run(self, scheduled_requests: Sequence[ScheduledRequest]) -> list[RunnerOutput]:
-        """Run the forward pass, and return each request's sampled tokens and logprobs."""
+        """Run the forward pass, and return each request's sampled tokens and logprobs.
+
+        With several ranks, only the rank that samples may call this. The others call `logits`.
+        """
         logits = self.logits(scheduled_requests)
         return [_sample_request(scheduled, logits) for scheduled in scheduled_requests]
 
@@ -124,7 +128,8 @@ class ModelRunner:
         """Run the forward pass, and return an iterator over logits vectors, as numpy arrays.
 
         There is one vector for each position that is sampled or needs a prompt logprob, in batch order. A
-        vector is valid only until the iterator advances.
+        vector is valid only until the iterator advances. The vectors may be computed lazily, by collectives,
+        so every rank must exhaust the iterator. It yields nothing on a rank that does not sample.
         """
         rows = sum(scheduled.end - scheduled.start for scheduled in scheduled_requests)
         images = self._inputs.image_rows(scheduled_requests)
@@ -177,9 +182,9 @@ class ModelRunner:
     def _padding(self, sequences: int) -> list[ScheduledRequest]:
         """Return dummy one-token requests that pad a decode step to 1, 2, 4 or a multiple of 8 requests.
 
-        Padding limits the number of graphs to capture. `sequences` is the number of real requests. The
-        dummies write their KV to a spare page, each at a different position, because kernels may require
-        distinct write addresses.
+        Padding limits the number of graphs to capture, and stops at the largest batch that the settings
+        allow. `sequences` is the number of real requests. The dummies write their KV to a spare page, each at
+        a different position, because kernels may require distinct write addresses.
         """
         padded = sequences + -sequences % (
             PADDING_MULTIPLE if sequences > 4 else 1 << (sequences - 1).bit_length()
@@ -278,7 +283,8 @@ def _sample_request(scheduled: ScheduledRequest, logits: Iterator[Logits]) -> Ru
     """Take one request's logits vectors from `logits`, and return its prompt logprobs and sampled tokens.
 
     A draft token is accepted if it equals the token sampled at its position. After the first rejection, the
-    request's remaining vectors are consumed without sampling.
+    request's remaining vectors are consumed without sampling. Sampling also stops at logits that are not
+    finite, or where the grammar bitmask's rows end, so there may be no token at all.
     """
     params, prompt_positions = scheduled.sampling, _prompt_logprob_positions(scheduled)
     prompt_logprobs = [

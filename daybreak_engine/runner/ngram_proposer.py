@@ -20,7 +20,8 @@ def propose_drafts(tokens: Tokens, settings: Speculation, max_drafts: int) -> To
 
     This finds the longest suffix of `tokens`, from `prompt_lookup_min` to `prompt_lookup_max` tokens long,
     that also occurs earlier. The drafts are the tokens that followed the suffix's most recent earlier
-    occurrence. The result is empty if there is no such suffix.
+    occurrence, repeated if there are fewer than `max_drafts`. The result is empty if there is no such suffix.
+    Only the last MAX_LOOKBACK_TOKENS tokens are searched.
     """
     tokens = tokens[-MAX_LOOKBACK_TOKENS:]
     ends = np.flatnonzero(tokens[:-1] == tokens[-1])
@@ -42,11 +43,11 @@ def propose_drafts(tokens: Tokens, settings: Speculation, max_drafts: int) -> To
 
 
 def next_draft_length(draft_length: int, drafted: int, accepted: int, settings: Speculation) -> int:
-    """Return how many draft tokens to propose for a request in its next step.
+    """Return the most draft tokens to propose for a request in its next step.
 
     `draft_length` is doubled, up to `num_speculative_tokens`, if all `drafted` tokens of the last step were
-    accepted. Otherwise it is halved. Each rejected draft wastes one token's compute, so only requests that
-    predict well get long drafts.
+    accepted. Otherwise it is halved, down to 1. Each rejected draft wastes one token's compute, so only
+    requests that predict well get long drafts.
     """
     return (
         min(2 * draft_length, settings.num_speculative_tokens)

@@ -1,8 +1,8 @@
 """Samples a token from one position's logits, on the host.
 
 Each position is sampled alone. Its random number is a hash of the request's seed, the index of the choice
-(among the `n` outputs) and the position. A token therefore depends neither on the rest of the batch nor on
-which worker samples it.
+(among the `n` outputs) and the position. Given the same logits, a token therefore depends neither on the rest
+of the batch nor on which worker samples it.
 """
 
 import hashlib
@@ -40,7 +40,9 @@ def sample(
 ) -> int:
     """Sample the token that follows `tokens`, applying the penalties, temperature and filters of `params`.
 
-    `mask` is the grammar bitmask for this position, if any. Only tokens whose bit is set can be chosen.
+    `tokens` is the prompt, of `prompt_length` tokens, and then the output so far. Temperature 0 picks the
+    highest logit after the logit bias and penalties. `mask` is the grammar bitmask for this position, if any.
+    Only tokens whose bit is set can be chosen.
     """
     scores = _apply_penalties(logits, tokens, prompt_length, params)
     if mask is not None:

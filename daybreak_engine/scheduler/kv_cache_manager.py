@@ -121,7 +121,7 @@ class KVCacheManager:
         return PrefixMatch(blocks, known, pages[: -(-blocks // self._page_blocks)])
 
     def num_pages_needed(self, request: Request, match: PrefixMatch) -> int:
-        """Return how many free or evictable pages the request needs, given its prefix cache hit `match`.
+        """Return how many free or evictable pages it takes to admit the request with the cache hit `match`.
 
         Full pages of the hit that other requests are already using cost nothing.
         """
@@ -133,6 +133,9 @@ class KVCacheManager:
 
         In a recurrent model, the request also gets a slot for its recurrent state. Its `num_computed_tokens`
         starts at the end of the cached prefix, or at 0 if its KV will be loaded from elsewhere (`loads_kv`).
+
+        The caller must have checked that enough pages, and a slot if needed, are available. Cached blocks and
+        state checkpoints may be evicted to make room.
         """
         full_pages, partial_page_blocks = divmod(match.blocks, self._page_blocks)
         pages = match.pages[:full_pages]
@@ -177,7 +180,10 @@ class KVCacheManager:
         request.pages = np.append(request.pages, np.int32(self.pages.allocate()))
 
     def free(self, request: Request) -> None:
-        """Release a request's pages and state slots, and reset its progress. Its full blocks stay cached."""
+        """Release a request's pages and state slots, and reset its `num_computed_tokens` to 0.
+
+        The request keeps its tokens, and its full blocks stay in the prefix cache.
+        """
         # Release the last page first, so that the end of a prefix is evicted before its start.
         for page in request.pages[::-1].tolist():
             self.pages.release(page)
@@ -190,8 +196,9 @@ class KVCacheManager:
     def max_chunk_end(self, request: Request) -> int:
         """Return the furthest token position at which the request's next prefill chunk may end.
 
-        That is normally the end of the request's tokens. In a recurrent model it is the next position where
-        the recurrent state should be checkpointed, because a checkpoint can be taken only between chunks.
+        That is normally the end of the request's tokens. In a recurrent model the chunk ends earlier if the
+        recurrent state should be checkpointed on the way, because a checkpoint can be taken only between
+        chunks.
         """
         if not self.slots.size:
             return request.num_tokens
@@ -202,7 +209,9 @@ class KVCacheManager:
     def allocate_for_drafts(self, request: Request, wanted: int) -> int:
         """Reserve KV cache space for up to `wanted` draft tokens, and return how many fit.
 
-        If the result is not 0, the caller must call `roll_back_rejected_drafts` after the step.
+        No request is preempted to make room. In a recurrent model, drafts stop at the end of the current
+        block, and the recurrent state is saved in a second slot. If the result is not 0, the caller must call
+        `roll_back_rejected_drafts` after the step.
         """
         if self.slots.size:  # Drafts stop at the block's end, where a state checkpoint may be due.
             wanted = min(wanted, -request.num_tokens % BLOCK_TOKENS) if self.slots.available else 0
@@ -219,11 +228,12 @@ class KVCacheManager:
         return wanted
 
     def roll_back_rejected_drafts(self, request: Request, kept: int, end: int) -> int:
-        """Discard the state of rejected draft tokens, and return the request's new `num_computed_tokens`.
+        """Undo rejected draft tokens, and return what the caller should set `num_computed_tokens` to.
 
         The step computed up to position `end`, and the first `kept` tokens are valid. Normally the result is
-        `kept`. But recurrent state cannot be rewound token by token, so after a rejection a recurrent model
-        restores its state from before the step, and the next step recomputes the accepted tokens.
+        `kept`, and later steps overwrite the rejected tokens' KV. But recurrent state cannot be rewound token
+        by token, so after a rejection a recurrent model restores its state from before the step, and the next
+        step recomputes the accepted tokens.
         """
         if request.slot is None or request.slot_before_drafts is None:
             return kept
@@ -236,7 +246,8 @@ class KVCacheManager:
     def mark_computed(self, request: Request, num_computed_tokens: int) -> None:
         """Set the request's `num_computed_tokens`, and add its new full blocks to the prefix cache.
 
-        Also take a checkpoint of its recurrent state, if one is due at this position.
+        Also take a checkpoint of its recurrent state, if one is due at this position and a slot is available.
+        A checkpoint in the output evicts the request's previous one in the output.
         """
         request.num_computed_tokens = num_computed_tokens
         while request.num_full_blocks < num_computed_tokens // BLOCK_TOKENS:
@@ -269,7 +280,8 @@ class KVCacheManager:
         """Add a received checkpoint of recurrent state to the prefix cache, under the block hash `key`.
 
         No other slot is sure to be free, so the checkpoint takes over the state slot of `request`, which is
-        loading this prefix. The request is left without a slot.
+        loading this prefix. The request is left without a slot. If that checkpoint is already cached, nothing
+        happens.
         """
         assert request.slot is not None
         if not self.slots.has(key):

@@ -55,7 +55,7 @@ class PagePool:
         """Allocate an empty page with a reference count of 1, and return its number.
 
         A freed page that caches nothing is preferred, then a page that has never been used. Failing both, the
-        least recently used cached page is evicted.
+        least recently used cached page that no request holds is evicted. `available` must not be 0.
         """
         if self._empty:
             page = self._empty.pop()
@@ -175,8 +175,9 @@ class SlotPool:
     def record(self, slot: int, key: bytes, goes_first: bool = False) -> None:
         """Keep the recurrent state in an allocated `slot` as a cached checkpoint, under the block hash `key`.
 
-        The slot must hold the state at the end of that block. With `goes_first`, this checkpoint is the next
-        to be evicted.
+        The slot must hold the state at the end of that block. The pool takes the slot back, so the caller
+        must neither use nor release it afterwards. With `goes_first`, this checkpoint is the next to be
+        evicted.
         """
         self._state_checkpoints[key] = _StateCheckpoint(slot)
         self._state_checkpoints.move_to_end(key, last=not goes_first)

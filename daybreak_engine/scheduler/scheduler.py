@@ -8,9 +8,10 @@ prefill, prefix caching, and recomputation after preemption.
 
 1. Give a page to each running request that has outgrown its pages. If none is free, preempt the least urgent
    running request, or the newest of several. That request later resumes from whatever is still cached.
-2. Admit waiting requests by priority, and within a priority by their tenants' weights. A request is admitted
-   with pages for all its tokens, and may preempt less urgent ones. It waits if another request is already
-   computing or loading blocks that it needs, so the prompt of `n` parallel samples is computed once.
+2. Admit waiting requests by priority, and within a priority favour the tenants that have the fewest running
+   requests for their weight. A request is admitted with pages for all its tokens, and may preempt less urgent
+   ones. It waits if a request at least as urgent is already computing or loading blocks that it needs, so the
+   prompt of `n` parallel samples is computed once.
 3. Divide the token budget: one token for each decoding request, and the rest for prefill chunks.
 
 The scheduler uses neither tensors nor the network.
@@ -35,7 +36,11 @@ _SORT_KEY = attrgetter("sort_key")
 
 
 class Scheduler:
-    """Keeps a queue of requests for each status, and chooses the requests and token counts of each step."""
+    """Keeps a queue of requests for each status, and chooses the requests and token counts of each step.
+
+    `token_budget` is the most tokens in one step. `on_admit(request)` is called each time that a waiting
+    request gets its pages, including after a preemption.
+    """
 
     def __init__(
         self,
@@ -80,7 +85,8 @@ class Scheduler:
         """Change a request's status, and move the request to the matching queue.
 
         Its pages are freed if the new status is NEW, WAITING or FINISHED. If the request is part of a step in
-        flight, its result from that step will be discarded.
+        flight, its result from that step will be discarded. If this leaves every queue empty, the KV cache is
+        checked for leaked pages and slots, and a leak raises RuntimeError.
         """
         if request.status in self._queues:
             self._queues[request.status].remove(request)
@@ -94,10 +100,10 @@ class Scheduler:
         self._changed = True
 
     def on_progress(self, request: Request) -> None:
-        """Check whether `request` has just finished caching a prefix that waiting requests need.
+        """Have the next `schedule` retry admission if `request` has just cached a prefix that others need.
 
-        If so, the next `schedule` tries again to admit the waiting requests. The engine calls this whenever a
-        request has computed or loaded more tokens.
+        The ends of such prefixes are the request's `branch_points`, and those that it has reached are
+        removed. The engine calls this whenever a request has computed or loaded more tokens.
         """
         num_cached_tokens = request.num_full_blocks * BLOCK_TOKENS
         if passed := {point for point in request.branch_points if point <= num_cached_tokens}:
@@ -109,6 +115,9 @@ class Scheduler:
 
         `depth` is the number of steps that a pipeline keeps in flight. Each step takes at most 1 / `depth` of
         the running requests, rounded up, so that every pipeline stage has work.
+
+        The result leaves out running requests that are already in a step in flight, that lack image
+        embeddings, or for which the step has no room.
         """
         self._steps += 1
         if self._steps % AGING_STEPS == 0:
@@ -124,8 +133,9 @@ class Scheduler:
     def _age_starved_request(self) -> None:
         """Raise the priority of one starved request, so that low-priority requests eventually run.
 
-        Of the requests that have not run for AGING_STEPS steps, the oldest gets the most urgent priority that
-        any waiting or running request has.
+        Of the requests that have not run for AGING_STEPS steps, and are less urgent than some waiting or
+        running request, the oldest gets the most urgent priority present. It keeps that priority until it
+        ends.
         """
         present = self.waiting + self.running
         best = min((r.priority for r in present), default=0)
@@ -152,9 +162,11 @@ class Scheduler:
         self.set_status(self.running[-1], RequestStatus.WAITING)
 
     def _admit_waiting(self) -> None:
-        """Admit the waiting requests that fit in the KV cache, in order of priority and tenant fairness.
+        """Admit waiting requests that fit in the KV cache, in order of priority and tenant fairness.
 
-        Less urgent running requests are preempted if that makes room for a waiting one.
+        Less urgent running requests are preempted if that makes room for a waiting one. A request that does
+        not fit is skipped. Admission stops after _MAX_SKIPPED such requests, or sooner if requests that
+        overtook the skipped one hold the pages that it lacks.
         """
         skipped = 0
         for request in self._in_fair_order():
@@ -181,7 +193,8 @@ class Scheduler:
         """Return the waiting requests in admission order.
 
         Within a priority, the next request is from the tenant with the lowest ratio of running requests to
-        tenant weight.
+        tenant weight. Requests that are loading KV, and the tenant's waiting requests that come earlier,
+        count as running.
         """
         if len({r.tenant for r in self.waiting}) < 2:
             return list(self.waiting)
@@ -204,9 +217,9 @@ class Scheduler:
     def _waits_for_shared_prefix(self, request: Request, match: PrefixMatch) -> bool:
         """Return whether `request` should wait for another request to compute or load their common prefix.
 
-        `match` is the part that is already cached. If the request should wait, the end of the common prefix
-        is added to the other request's `branch_points`, so that admission is retried once the prefix is
-        cached.
+        `match` is the part that is already cached. A request does not wait for one with a less urgent
+        priority. If the request should wait, the end of the common prefix is added to the other request's
+        `branch_points`, so that admission is retried once the prefix is cached.
         """
         limit = len(request.key_chain.keys) if request.loads_kv else request.max_hit_blocks
         if match.blocks == limit:
@@ -231,7 +244,8 @@ class Scheduler:
     def _missing_pages(self, request: Request, match: PrefixMatch) -> int:
         """Return how many more free pages are needed to admit the request with its cached prefix `match`.
 
-        Zero or less means that the request fits.
+        The count includes some spare pages for running requests to grow into. Zero or less means that there
+        are enough pages.
         """
         # Leave a spare page for each running request ahead of this one, so that their growth does not preempt
         # it at once.
@@ -252,8 +266,9 @@ class Scheduler:
     def _assign_token_budget(self, ready: list[Request]) -> dict[Request, int]:
         """Divide one step's token budget among the requests, and return each one's token count.
 
-        Decoding requests come first. Then, within each priority, half of what is left goes to the oldest
-        prompt and the rest to the shortest ones, so that neither long nor short prompts starve.
+        Decoding requests come first. Then, for each priority from the most urgent, up to half of what is left
+        goes to the oldest prompt, and the rest to the prompts with the fewest tokens to go, so that neither
+        long nor short prompts starve. A request that gets no tokens is left out of the result.
         """
         num_scheduled_tokens: dict[Request, int] = {}
         budget = self._token_budget

@@ -81,6 +81,7 @@ class RunnerUsage:
     """Reports a runner's peak memory, and the tokens routed to each expert so far.
 
     With several ranks, the memory figures are those of the largest process and the fullest device.
+    `device_bytes` is None on the CPU.
     """
 
     memory_bytes: int = 0
@@ -92,9 +93,9 @@ class RunnerUsage:
 
 
 class RunnerLost(SetupError):
-    """Signals that a rank of the runner has died, so the worker must exit.
+    """Signals that a rank of the runner has died or stopped answering, so the worker must exit.
 
-    Any other error from a runner fails just one step.
+    Any other error in a step fails just the requests of that step.
     """
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ReasoningBudget:
-    """Limits a request's reasoning: after `tokens` output tokens, `end_token_ids` are forced.
+    """Limits reasoning: an output still reasoning after `tokens` tokens is forced to emit `end_token_ids`.
 
     `start` is the text that opens the reasoning in the output, such as "<think>". It is empty if the prompt
     has already opened the reasoning.
@@ -50,7 +50,7 @@ class GrammarMatcher:
         """Build a matcher that has consumed `output`, or raise RequestError if the grammar rejects it.
 
         `grammar` is either text to compile, where empty text allows anything, or a compiled matcher, which is
-        copied and left unchanged.
+        copied and left unchanged. With `budget=None`, reasoning is not limited.
         """
         self._vocabulary, self._budget = vocabulary, budget
         if isinstance(grammar, str):
@@ -77,8 +77,9 @@ class GrammarMatcher:
     def compute_bitmask(self, output: NDArray[np.int32], draft_tokens: Sequence[int] = ()) -> GrammarBitmask:
         """Return bitmasks of the allowed next tokens: a row after `output`, and a row after each draft token.
 
-        No rows follow the first draft token that the grammar forbids. If the matcher is in an error state,
-        the result is empty.
+        `output` is all the output tokens so far. The matcher advances over those that it has not seen, but
+        not over the draft tokens. No rows follow the first draft token that the grammar forbids. If the
+        matcher is in an error state, the result is empty.
         """
         self._consume(output)
         if self._budget and len(output) >= self._budget.tokens and self._is_reasoning(output) is False:

@@ -44,9 +44,10 @@ class Drainer:
     def migrate_requests(self) -> bool:
         """Start migrating running requests to other workers, and return whether no request is left.
 
-        This is called repeatedly while the worker drains before a shutdown. Requests that are not running yet
-        are rejected, so that the gateway retries them elsewhere. If no other decode worker can take requests,
-        all of them finish on this worker.
+        This is called repeatedly while the worker drains before a shutdown. At most MAX_CONCURRENT_MIGRATIONS
+        requests migrate at once. Requests that are queued, preempted or loading KV are rejected, so that the
+        gateway retries them elsewhere. If no other decode worker can take requests, nothing is rejected or
+        moved, and the requests go on here.
         """
         handles, targets = self._engine_loop.handles, self._migration_targets()
         for handle in [handle for handle in self._migrations if handle.request not in handles]:
@@ -79,8 +80,8 @@ class Drainer:
     async def _migrate(self, handle: RequestHandle, target: Member) -> None:
         """Have the worker `target` copy the request's KV blocks, then stop the request so that it can move.
 
-        The request keeps decoding on this worker during the copy. Afterwards it stops at its next token, and
-        keeps its pages until the remaining KV has been pulled.
+        The request keeps decoding on this worker during the copy. Afterwards, even if the copy failed, it
+        stops at its next token, and keeps its pages until the remaining KV has been pulled.
         """
         message = write_for_prefetch(handle.message, handle.request.tokens)
         rpc_request = PrefetchRequest(sequence=message, source=self._node.address)

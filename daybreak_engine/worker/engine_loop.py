@@ -83,7 +83,8 @@ class EngineLoop:
     """Owns an engine, keeps it stepping on its thread, and delivers its outputs to the request handles.
 
     Call its public methods from the event loop. `publish(kind, key, present)` is called on the event loop
-    whenever a KV block or a recurrent state checkpoint enters or leaves the prefix cache.
+    after each step, once for each KV block or recurrent state checkpoint that has entered or left the prefix
+    cache since the previous step.
     """
 
     def __init__(
@@ -128,7 +129,11 @@ class EngineLoop:
         self.submit(partial(self.engine.abort, handle.request))
 
     def load(self) -> sequence_pb2.PrefillLoad:
-        """Return the prefill speed and queued prompt tokens, from which gateways estimate the TTFT."""
+        """Return the prefill speed and queued prompt tokens, from which gateways estimate the TTFT.
+
+        A speed of 0 means that there is no recent measurement. Requests that are loading their KV from
+        elsewhere, or are queued to do so, are not counted.
+        """
         computing = (
             r
             for r in self.handles
@@ -140,7 +145,11 @@ class EngineLoop:
         )
 
     def submit(self, command: Callable[[], object]) -> None:
-        """Queue a command that changes the engine. It runs on the engine thread, between two steps."""
+        """Queue a command that changes the engine. It runs on the engine thread, between two steps.
+
+        This does not wait for the command. A step follows if the engine then has work. If the command raises,
+        the worker exits.
+        """
 
         def run() -> None:
             command()
@@ -182,8 +191,9 @@ class EngineLoop:
     def _check_health(self, last: EngineCoreOutput) -> None:
         """Count consecutive failed steps, and end the worker if the model itself appears to be broken.
 
-        `last` is the last output of the step that just ran. After several failed steps in a row, a one-token
-        prompt runs in a batch of its own, as a self-test. If that fails too, the worker exits.
+        `last` is the last output of the step that just ran. A RequestError is the request's fault, and does
+        not count as a failed step. After several failed steps in a row, a one-token prompt runs in a batch of
+        its own, as a self-test. If that fails too, the worker exits.
         """
         if not last.error or isinstance(last.error, RequestError):
             self._failed_steps = 0
@@ -202,7 +212,11 @@ class EngineLoop:
             self.engine.add(self.engine.isolated)
 
     def _admitted(self, request: Request, missing_images: list[ImageInput]) -> None:
-        """Wake the coroutine of a request that the scheduler has admitted. Runs on the event loop."""
+        """Wake the coroutine of a request that the scheduler has admitted. Runs on the event loop.
+
+        This also records the request's queue time. If any request has been preempted since the last call, all
+        requests' coroutines are woken.
+        """
         if handle := self.handles.get(request):
             handle.span.add_event("scheduled")
             if handle.queued_at is not None:

@@ -80,8 +80,10 @@ def read_request(
 ) -> EngineCoreRequest:
     """Convert a `Sequence` message to an engine request. Raises RequestError if it is invalid.
 
-    `shared_prompt` is the prompt that the message refers to by id, if any. With `hold_for_transfer`, the
-    engine keeps the request's KV cache after prefill, for a decode worker to fetch.
+    `shared_prompt` is the prompt that the message refers to by id, if any, and the message's own tokens
+    follow it. The logit bias and stop tokens come from `constraints`, not from the message. The result has no
+    grammar matcher yet. With `hold_for_transfer`, the engine keeps the request's KV cache and stops it after
+    one token, for a decode worker to continue.
     """
     tokens = _read_token_ids(message.token_ids, architecture)
     if shared_prompt:
@@ -147,7 +149,7 @@ def _read_image(
     """Build the `ImageInput` for the part of `prompt` that one image covers, given by `span`.
 
     The result lists the positions in that part that hold the image token id, `placeholder`. Raise
-    RequestError if there are none.
+    RequestError if there are none, or if `span` does not lie within the prompt.
     """
     start, end = span.offset, span.offset + span.length
     positions = start + np.flatnonzero(prompt[start:end] == placeholder)

@@ -19,8 +19,9 @@ STOP_SECONDS = 2.0
 class ModelThread:
     """Runs queued commands in order on one thread, which sleeps while the queue is empty.
 
-    It is a daemon thread. Unlike a `ThreadPoolExecutor` thread, it does not keep the process alive while a
-    model is still loading.
+    `async with` starts the thread. Leaving the block drops the queued commands, and waits up to STOP_SECONDS
+    for the current one. It is a daemon thread. Unlike a `ThreadPoolExecutor` thread, it does not keep the
+    process alive while a model is still loading.
     """
 
     def __init__(self, name: str) -> None:
@@ -88,7 +89,10 @@ class ModelThread:
         return await future
 
     def call_on_loop(self, callback: Callable[..., object], *args: object) -> None:
-        """Schedule `callback(*args)` on the event loop, from any thread."""
+        """Schedule `callback(*args)` on the event loop, from any thread.
+
+        Nothing happens if the loop has closed.
+        """
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(callback, *args)
 

@@ -11,7 +11,10 @@ LIFETIME_SECONDS = 300.0
 
 
 class PrefillRateMeter:
-    """Keeps an exponential moving average of the prompt tokens that steps compute per second."""
+    """Keeps an exponential moving average of the prompt tokens that steps compute per second.
+
+    Steps with fewer than MIN_CHUNK_TOKENS prompt tokens are ignored.
+    """
 
     def __init__(self) -> None:
         self._tokens = self._seconds = self._expires_at = 0.0

@@ -54,8 +54,9 @@ async def serve_worker(
     """Run a prefill or decode worker until it has shut down gracefully (drained) or is cancelled.
 
     `load` builds the model runner if the worker has only one rank. `add_servicer` adds the prefill or decode
-    gRPC service to each data-parallel replica's server. `drain_signal` starts the graceful shutdown. A fatal
-    error of the engine is raised, so that the process exits and is replaced.
+    gRPC service to each data-parallel replica's server. `drain_signal` starts the graceful shutdown, and None
+    means a new `DrainSignal`. A fatal error of the engine is raised, so that the process exits and is
+    replaced.
     """
     config, drain_signal = ParallelConfig.of(settings), drain_signal or DrainSignal()
     async with contextlib.AsyncExitStack() as stack:
@@ -104,8 +105,8 @@ async def _until_drained(nodes: Sequence[Node], workers: Sequence[Worker]) -> No
 def _open_tiers(settings: Settings, replica: int) -> contextlib.AbstractAsyncContextManager[Tiers]:
     """Open the host-memory and disk caches to which one data-parallel replica offloads KV blocks.
 
-    The worker has a disk cache only if it was started with --role. Otherwise the same command also starts a
-    KV store service, which uses --kv-dir.
+    The worker has a disk cache only with both --kv-dir and --role. Without --role, --kv-dir is for the KV
+    store service that the same command starts.
     """
     folder = settings.kv_dir if settings.role else None
     if folder and settings.data_parallel_size > 1:

@@ -85,7 +85,8 @@ class RequestReader(SharedInputsServicer):
         """Validate a `Sequence` message, and return a `Request` that is ready to be added to the engine.
 
         With `hold_for_transfer`, the request stops after one token and keeps its KV cache for another worker
-        to pull.
+        to pull. Raise RequestError if the message is invalid, or InputLost if it refers to a shared input
+        that this worker does not hold.
         """
         prompt, constraints = (
             self._held.get(message.shared_prompt),

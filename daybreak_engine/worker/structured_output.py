@@ -34,7 +34,9 @@ class GrammarMatcherFactory:
     def build(self, message: sequence_pb2.Sequence, compiled: LLMatcher | None = None) -> GrammarMatcher:
         """Build a request's matcher, advanced past any output tokens in `message`.
 
-        Without `compiled`, this compiles the grammar, so call it off the event loop.
+        `compiled` is copied and used instead of the message's grammar. This may load the tokenizer or compile
+        the grammar, so call it off the event loop. Raise RequestError if the reasoning budget is invalid, or
+        if the grammar rejects those output tokens.
         """
         vocabulary, sampling, budget = self._loaded(), message.sampling, None
         if sampling.HasField("reasoning_budget"):

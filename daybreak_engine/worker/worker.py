@@ -121,8 +121,10 @@ class Worker:
     ) -> AsyncIterator[RequestHandle]:
         """Build the engine request for an RPC, and yield its handle for the duration of the call.
 
-        On exit, the request is aborted if unfinished, and its blocks are queued for offloading. Known
-        failures become gRPC status codes. `name` names the trace span.
+        The request is not added to the engine until `run` is called. With `hold_for_transfer`, it stops after
+        one token and keeps its KV for another worker to pull. On exit, the request is aborted if unfinished,
+        and its blocks are queued for offloading. Known failures become gRPC status codes. `name` names the
+        trace span.
         """
         try:
             with self._node.tracing.span(name, kind=SpanKind.SERVER) as span:
@@ -166,6 +168,9 @@ class Worker:
         `source` is the address of a worker from which to pull the request's KV, if there is one. Return None
         when the output is complete. A request may instead stop early so that another worker continues it,
         after prefill or in a migration. Its last update is then returned, and not sent.
+
+        Raise StepFailed if the request's step fails, RequestError if its grammar does, and EmbeddingsLost if
+        an image's embeddings cannot be fetched.
         """
 
         has_token = False

@@ -18,10 +18,10 @@ A KV transfer from prefill to decode goes like this:
 
 A draining decode worker migrates its requests in the same way (see `worker.drain`).
 
-The sender copies blocks outside the engine thread, so a transfer never waits for a step. It takes no lock,
-and checks afterwards that the page or slot was not reused. The receiver writes on its engine thread, between
+The sender copies blocks outside the engine thread, so a transfer never waits for a step. It does not pin the
+page or slot, and checks afterwards that it was not reused. The receiver writes on its engine thread, between
 steps, and only while the request still holds the pages.
 
-Cached state is never the only copy of anything. Every failure costs a recompute, and never causes an error or
-a different token.
+Cached state is never the only copy of anything. A failed transfer or fetch does not fail the request: the
+receiver recomputes what is missing.
 """

@@ -33,7 +33,11 @@ def next_save(blocks: int) -> int:
 
 
 class Offloader:
-    """Copies requests' KV blocks to this worker's memory and disk and to the KV store services."""
+    """Copies requests' KV blocks to this worker's memory and disk and to the KV store services.
+
+    Nothing is queued if there is no such place to copy to. If more than MAX_WAITING requests are queued, the
+    oldest is dropped.
+    """
 
     def __init__(self, engine: EngineCore, tiers: Tiers, pool: StorePool) -> None:
         self._kv_cache, self._runner = engine.kv_cache_manager, engine.runner
@@ -94,8 +98,9 @@ class Offloader:
     def _entries(self, request: Request) -> list[Entry]:
         """List what to offload for a request: its cached KV blocks in order, then their state checkpoints.
 
-        Each entry has a weight, which decides how long a cache keeps it. A recurrent model's checkpoint takes
-        space but saves no further compute, so its size lowers the weight of all the request's entries.
+        The blocks end at the first that this worker no longer has. Each entry has a weight, which decides how
+        long a cache keeps it. A recurrent model's checkpoint takes space but saves no further compute, so its
+        size lowers the weight of all the request's entries.
         """
 
         def is_here(key: bytes) -> bool:

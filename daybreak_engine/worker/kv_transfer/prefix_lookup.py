@@ -75,6 +75,8 @@ class PrefixFetcher:
         Return None if this worker's KV cache already has as long a prefix as any source. The exception is a
         request that will probably have to queue: its cached blocks may be evicted meanwhile, so the prefix is
         returned if an offloaded copy may exist. Services whose address is in `avoid` are not considered.
+        Unless the request is already loading KV, the length of its hit in the KV cache is added to
+        `page_hits`.
         """
         ready, me = self._node.members.ready, self._node.members.me
         stores = [member for member in ready("kvstore") if member.address not in avoid]
@@ -116,8 +118,10 @@ class PrefixFetcher:
     def reading_ahead(self, request: Request, prefix: ExternalPrefix) -> Iterator[asyncio.Task[None]]:
         """Start fetching the KV blocks of `prefix` into host memory while the request waits for pages.
 
-        The blocks are kept in `prefix.early`. Wrap the whole load in this context, and cancel the task that
-        it yields once the request has its pages. On exit, the buffered blocks are dropped.
+        The blocks are kept in `prefix.early`. Reading starts after a short delay, takes at most
+        READ_AHEAD_BYTES over all requests, and is skipped if another request is already loading the same
+        prefix. Wrap the whole load in this context, and cancel the task that it yields once the request has
+        its pages. On exit, the buffered blocks are dropped.
         """
         last_key, taken = request.key_chain.keys[prefix.blocks - 1], 0
         # Only the first load of a prefix reads ahead. Later ones, such as other choices, will share its

@@ -53,7 +53,8 @@ class KVReceiver:
 
         `source` is the address of the worker that prefills or hands off the request, or empty if there is
         none. If the KV transfer from `source` succeeds, return that worker's update, which has the token that
-        it sampled. Otherwise fetch the longest cached prefix, and return None.
+        it sampled. If that update has a finish reason, the output is complete and the request does not run
+        here. Without a successful transfer, fetch the longest cached prefix, and return None.
         """
         request, name, avoid = handle.request, handle.message.id, list(handle.message.avoid)
         while source and await self._await_transfer(name, source):
@@ -77,12 +78,16 @@ class KVReceiver:
         return None
 
     async def prefetch(self, handle: RequestHandle, source: str) -> None:
-        """Copy a request's full blocks from the worker at `source` into the prefix cache."""
+        """Copy a request's full blocks from the worker at `source` into the prefix cache.
+
+        This first waits for the scheduler to give the request pages, and leaves it LOADING_KV, so it does not
+        run. Copying stops without an error at the first block that cannot be fetched.
+        """
         if blocks := len(handle.request.key_chain.keys):
             await self._load(handle, ExternalPrefix(blocks, address=source))
 
     async def _load(self, handle: RequestHandle, prefix: ExternalPrefix) -> bool:
-        """Allocate the request's pages, and fetch the KV blocks of `prefix` into them.
+        """Wait until the request has its pages, and fetch the KV blocks of `prefix` into them.
 
         Return whether the checkpoint of recurrent state at the end of `prefix` has arrived or was already
         cached. The result matters only in a recurrent model.
@@ -109,7 +114,8 @@ class KVReceiver:
         """Load an earlier recurrent state checkpoint, because the one at the end of `prefix` did not arrive.
 
         A recurrent model can resume only from a checkpoint, so the KV blocks that did arrive are useless
-        without one. Services whose address is in `avoid` are not asked.
+        without one. Nothing is loaded if no earlier checkpoint is found. Services whose address is in `avoid`
+        are not asked.
         """
         request = handle.request
         await self._engine_loop.flush()
@@ -146,7 +152,9 @@ class KVReceiver:
         """Stream the request's KV from `source` into its pages, and let the engine start decoding.
 
         `name` is the request's id on the sending worker. Return the sender's update, which has the token that
-        it sampled. Return None if the transfer failed or the sender preempted the request.
+        it sampled. If the update has a finish reason, decoding does not start. Return None if the transfer
+        failed or the sender preempted the request. After a preemption, the request's pages here are freed
+        too.
         """
         known = request.num_full_blocks
         tail_parts = tail_headers(self._runner, request, request.num_tokens)

@@ -104,7 +104,10 @@ class KVSender(KVSourceServicer):
 
     @contextlib.contextmanager
     def hold_for_transfer(self, name: str, handle: RequestHandle) -> Iterator[PendingTransfer]:
-        """Let another worker pull the request's KV under the id `name`, until the context exits."""
+        """Let another worker pull the request's KV under the id `name`, until the context exits.
+
+        Raise RequestError if `name` is in use. It stays in use for ARRIVAL_TIMEOUT_SECONDS after the exit.
+        """
         if name in self._transfers:
             raise RequestError(f"The KV transfer id {name!r} is in use. Give each attempt its own.")
         self._transfers[name] = transfer = PendingTransfer(handle)
@@ -124,7 +127,9 @@ class KVSender(KVSourceServicer):
     ) -> pb.AwaitTransferResponse:
         """Respond once this worker has scheduled the request that `message` names.
 
-        The receiving worker waits for the response before it allocates pages and calls `Pull`.
+        The receiving worker waits for the response before it allocates pages and calls `Pull`. The call fails
+        with NOT_FOUND if the request does not arrive within ARRIVAL_TIMEOUT_SECONDS or is dropped, and with
+        FAILED_PRECONDITION if the caller's model fingerprint differs.
         """
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(ARRIVAL_TIMEOUT_SECONDS):
@@ -160,8 +165,9 @@ class KVSender(KVSourceServicer):
     ) -> bool:
         """Stream a request's KV to the caller, and return False if the request is preempted before the end.
 
-        Full blocks are sent as they are computed. Then come the partial block and the recurrent state, and
-        last an update with the sampled token.
+        Full blocks after the caller's `known_blocks` are sent as they are computed. Then come the partial
+        block and the recurrent state, and last an update with the sampled token. If the request finishes on
+        this worker, the remaining KV is skipped and only the update is sent.
         """
         request, sent, start = transfer.handle.request, max(message.known_blocks, 0), time.monotonic()
 
@@ -213,7 +219,8 @@ class KVSender(KVSourceServicer):
     def _cached(self, headers: Iterable[FrameHeader], tail_of: PendingTransfer | None) -> Iterator[Frame]:
         """Yield (header, payload) for each cached KV block in `headers`, stopping at the first miss.
 
-        If `tail_of` is given, that request's partial block and recurrent state follow.
+        If `tail_of` is given, that request's partial block and recurrent state follow, even after a miss,
+        provided that the request is still held for transfer.
         """
         yield from read_until_miss(headers, self._read_any_tier, is_hit=False)
         if tail_of and (tail := self._kv_cache.read_tail(tail_of.handle.request)):
@@ -229,7 +236,7 @@ class KVSender(KVSourceServicer):
         """Return the pending KV transfer with the id in `message`.
 
         Abort the RPC if there is no such transfer, or if the caller's model fingerprint differs from this
-        worker's.
+        worker's. A mismatch also ends the transfer's lease, which lets this worker free the request's pages.
         """
         transfer = self._transfers.get(message.id)
         if not self._fingerprint_check.allows(message.fingerprint, context.peer()):
