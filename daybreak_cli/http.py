@@ -36,8 +36,9 @@ R = TypeVar("R")
 class ServerError(SetupError):
     """Reports that a call failed: the server was unreachable, rejected the call, or answered wrongly.
 
-    `reason` is the cause in a few words, for use inside another message. `message` is a whole sentence with
-    a remedy, for a command that calls a Daybreak gateway.
+    `reason` is the cause in a few words, for use inside another message. `message` is a whole sentence with a
+    remedy, for a command that calls a Daybreak gateway, and defaults to `reason`. `status` is the HTTP status
+    of a rejected or malformed answer, and None if the connection or a stream failed.
     """
 
     def __init__(self, reason: str, message: str | None = None, status: int | None = None) -> None:
@@ -72,7 +73,10 @@ class ServerAddress:
 
 
 def parse_url(url: str, flag: str = "--url") -> ServerAddress:
-    """Parse a server's URL, which may lack its scheme, or end in `/v1` as OpenAI's clients expect."""
+    """Parse a server's URL, which may end in `/v1` as OpenAI's clients expect. The default scheme is http.
+
+    A malformed URL raises a SetupError that names the option `flag`.
+    """
     with contextlib.suppress(KeyError, ValueError):
         parts = urlsplit(url if "://" in url else f"http://{url}")
         default_port = {"http": 80, "https": 443}[parts.scheme]
@@ -86,15 +90,19 @@ def parse_url(url: str, flag: str = "--url") -> ServerAddress:
 def resolve_api_key(url: str, api_key: str | None, flag: str = "--url") -> str | None:
     """Return the API key to send to the server at `url`, or None if there is no key.
 
-    `api_key` is used if it is given. Otherwise, if `url` is a server that this user runs on this host, the
-    result is the key that `daybreak serve` generated. `flag` names the URL's option in error messages.
+    `api_key` is used if it is given and not blank. Otherwise, if `url` is a server that this user runs on
+    this host, the result is the key that `daybreak serve` generated. `flag` names the URL's option in error
+    messages.
     """
     address = parse_url(url, flag)
     return (api_key or "").strip() or local_api_key(address.host, address.port)
 
 
 def auth_header(api_key: str | None, flag: str = "--api-key") -> dict[str, str]:
-    """Return the `Authorization` header for an API key. The error for a malformed key does not quote it."""
+    """Return the `Authorization` header for an API key, or an empty dict if the key is None or blank.
+
+    A malformed key raises a SetupError that names the option `flag` and does not quote the key.
+    """
     key = (api_key or "").strip()
     if not (key.isascii() and key.isprintable()):
         raise SetupError(f"{flag} must be ASCII on one line. Correct it.")
@@ -104,8 +112,10 @@ def auth_header(api_key: str | None, flag: str = "--api-key") -> dict[str, str]:
 class HttpClient:
     """Calls one server's JSON routes, and raises a `ServerError` for any answer but a 200.
 
-    It uses no proxy and follows no redirect, so the API key reaches only the server that was named.
-    `flags` are the options that gave the URL and the key, for error messages.
+    It uses no proxy and follows no redirect, so the API key reaches only the server that was named. With no
+    `api_key`, it sends the key that `daybreak serve` generated if `url` is this user's own local gateway, and
+    otherwise none. `model` is only kept for callers to put in their requests. `flags` are the options that
+    gave the URL and the key, for error messages. `verify=False` skips the check of the TLS certificate.
     """
 
     def __init__(
@@ -146,7 +156,11 @@ class HttpClient:
         headers: Mapping[str, str] | None = None,
         read_timeout: float | None = READ_TIMEOUT_SECONDS,
     ) -> Json:
-        """POST `body` as JSON, or GET if there is no body, and return the reply's JSON object."""
+        """POST `body` as JSON, or GET if `body` is None, and return the reply's JSON object.
+
+        Bytes are sent as they are. `read_timeout` limits how many seconds the server may stay silent, not the
+        whole call, and None means no limit.
+        """
         async with self._open(path, body, headers, read_timeout) as response:
             await response.aread()
         try:
@@ -162,7 +176,11 @@ class HttpClient:
         read_timeout: float | None = READ_TIMEOUT_SECONDS,
         on_comment: Callable[[str], None] | None = None,
     ) -> AsyncIterator[Json]:
-        """POST `body` and yield the JSON of each server-sent event. An error event raises `ServerError`."""
+        """POST `body` and yield the JSON of each server-sent event. An error event raises `ServerError`.
+
+        The `[DONE]` marker is skipped, and `on_comment` is called with the text of each comment line.
+        `read_timeout` limits how many seconds the server may stay silent, and None means no limit.
+        """
         async with self._open(path, body, headers, read_timeout) as response:
             async for line in _lines(response):
                 if line.startswith(":") and on_comment:
@@ -267,9 +285,10 @@ def reason_of(error: Exception) -> str:
 
 
 async def with_retries(call: Callable[[], Awaitable[T]], *, wait_for_capacity: bool = False) -> T:
-    """Await `call()`, and repeat it for up to `MAX_OUTAGE_SECONDS` while its failure is transient.
+    """Await `call()` and return its result, repeating the call while it fails with a transient error.
 
-    With `wait_for_capacity`, a 429 is waited out with no time limit, at the pace that the server asks for.
+    The error is raised once failures have lasted for `MAX_OUTAGE_SECONDS`. `wait_for_capacity` also makes a
+    lack of workers transient, and waits out a 429 with no time limit, at the pace that the server asks for.
     """
     deadline = None
     while True:
@@ -290,8 +309,9 @@ async def with_retries(call: Callable[[], Awaitable[T]], *, wait_for_capacity: b
 def is_transient(error: ServerError, *, wait_for_capacity: bool) -> bool:
     """Return whether a failed call may succeed if it is retried.
 
-    That is so for a missing or malformed answer, a 401, a 429, and a gateway that is shutting down or has
-    lost Redis. With `wait_for_capacity`, it is also so for a 503 that reports a lack of workers.
+    That is so for a missing or malformed answer, any error without an API error object, a 401, a 429, and a
+    gateway that is shutting down or has lost Redis. With `wait_for_capacity`, it is also so for any other
+    503, such as for a lack of workers, unless its code is `too_many_failures`.
     """
     if (
         not isinstance(error, ApiError)
@@ -328,7 +348,10 @@ def post_json(url: str, api_key: str | None, path: str, body: Mapping[str, Any],
 
 
 def fetch_status(url: str, api_key: str | None, timeout: float = 10, verify: bool = True) -> Json:
-    """Return a gateway's `/admin/status`. It blocks, so call it outside an event loop."""
+    """Return a gateway's `/admin/status`. It blocks, so call it outside an event loop.
+
+    `verify=False` skips the check of the TLS certificate.
+    """
     client = HttpClient(url, api_key, verify=verify)
     try:
         status = asyncio.run(_call_once(client, "/admin/status", None, timeout))
@@ -356,7 +379,10 @@ def _tls_context() -> ssl.SSLContext:
 
 
 async def _lines(response: httpx.Response) -> AsyncIterator[str]:
-    """Yield a response's lines. `aiter_lines` would also split at U+2028, which JSON strings may hold."""
+    """Yield a response's lines, split at each CR or LF. An unterminated last line is dropped.
+
+    `aiter_lines` would also split at U+2028, which JSON strings may hold.
+    """
     rest = b""
     async for piece in response.aiter_bytes():
         *lines, rest = re.split(b"[\r\n]", rest + piece)

@@ -34,7 +34,8 @@ def settings_of(context: typer.Context) -> Settings:
     """Build `Settings` from the options of the running Typer command.
 
     Only options that `daybreak serve` also has are used. An option that the user left out takes its value
-    from its DAYBREAK_* environment variable.
+    from its DAYBREAK_* environment variable. No config file is read, and settings for which the command has
+    no option keep their defaults.
     """
     options = {name: value for name, value in context.params.items() if name in FLAGS}
     variables = [FLAGS[name].variable for name in options]

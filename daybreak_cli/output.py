@@ -39,7 +39,10 @@ def print_json(value: object) -> None:
 
 
 def check_writable(flag: str, path: Path | None) -> None:
-    """Raise a SetupError if the file at `path` cannot be written, so that a long run is not wasted."""
+    """Raise a SetupError if the file at `path` cannot be written, so that a long run is not wasted.
+
+    A `path` of None passes. `flag` is the option to name in the message.
+    """
     if path and (
         os.path.isdir(path) or not os.access(path if os.path.exists(path) else path.parent, os.W_OK)
     ):
@@ -47,7 +50,10 @@ def check_writable(flag: str, path: Path | None) -> None:
 
 
 def check_plot(path: Path | None) -> None:
-    """Raise a SetupError if the `--plot` file cannot be written as an image, or matplotlib is missing."""
+    """Raise a SetupError if the `--plot` file cannot be written as an image, or matplotlib is missing.
+
+    A `path` of None means that no plot was asked for, and passes.
+    """
     check_writable("--plot", path)
     if path and path.suffix.lower() not in PLOT_SUFFIXES:
         raise SetupError(f"--plot is {path}. Give a name that ends in {', '.join(PLOT_SUFFIXES)}.")
@@ -56,15 +62,15 @@ def check_plot(path: Path | None) -> None:
 
 
 def console() -> Console:
-    """Return a Rich console for standard output, with markup off and wide enough not to wrap in a pipe."""
+    """Return a Rich console for standard output, with markup off. It is 200 columns wide in a pipe."""
     return Console(width=None if sys.stdout.isatty() else 200, markup=False, highlight=False, emoji=False)
 
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
     """Print a table under a bold title.
 
-    A column is right-aligned if it holds numbers or its name starts with ">". If all names are empty, there
-    is no header row.
+    A column is right-aligned if it holds numbers or its name starts with ">", which is not printed. If all
+    names are empty, there is no header row.
     """
     cells, has_names = list(rows), any(name.removeprefix(">") for name in columns)
     table = Table(
@@ -108,7 +114,7 @@ def _text(cell: Cell) -> Text:
 
 
 def _plain(value: Any) -> Any:
-    """Convert `value` recursively to the types that `json.dumps` accepts."""
+    """Convert the dataclasses, containers and paths in `value` to JSON types, and NaN or infinity to None."""
     if dataclasses.is_dataclass(value):
         return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):

@@ -21,6 +21,8 @@ def batch(
     """Run a file of requests at low priority. After an interruption, run the command again to continue.
 
     The exit status is 0 if every record was answered, 3 if some failed, and 1 if all did.
+
+    A request that sets its own priority keeps it. A later run also retries the requests that failed.
     """
     from daybreak_cli.tools.batch.run import print_summary, run_batch
 

@@ -51,7 +51,10 @@ def bench(
     json_path: Annotated[Path | None, Option("--json", help="Write the figures to this file.")] = None,
     plot: Annotated[Path | None, Option(help="Plot the figures in this .png, .svg or .pdf file.")] = None,
 ) -> None:
-    """Measure the latency and throughput of an OpenAI-compatible server, or compare two servers."""
+    """Measure the latency and throughput of an OpenAI-compatible server, or compare two servers.
+
+    Failed requests are left out of the figures, and make the exit status 1.
+    """
     if request_rate is not None and not request_rate > 0:
         raise SetupError(f"--request-rate is {request_rate}. Give a number above 0.")
     if against_model and not against:

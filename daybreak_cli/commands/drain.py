@@ -12,7 +12,7 @@ def drain(
     url: UrlOption = DEFAULT_URL,
     api_key: ApiKeyOption = None,
 ) -> None:
-    """Stop one service gracefully: move its requests to other services, and wait until it has exited."""
+    """Stop one service gracefully: let its requests finish or move, and wait until it has left the mesh."""
     from daybreak_cli.tools.drain import drain_service
 
     drain_service(url, api_key, service)

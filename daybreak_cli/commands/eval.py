@@ -161,7 +161,10 @@ def tasks(
 
 
 def _parse_numbers(flag: str, text: str, allowed: range) -> list[int]:
-    """Parse a comma-separated list of whole numbers within `allowed`, sorted and without duplicates."""
+    """Parse whole numbers separated by commas or spaces, and return them sorted and without duplicates.
+
+    An empty list, or a number outside `allowed`, raises a SetupError that names the option `flag`.
+    """
     words = text.replace(",", " ").split()
     if not words or not all(word.isdecimal() and len(word) < 10 and int(word) in allowed for word in words):
         raise SetupError(

@@ -114,7 +114,10 @@ def plan(
 
 
 def _parse_numbers(texts: dict[str, Any]) -> dict[str, Any]:
-    """Validate the numeric options that were given, and return their values by name."""
+    """Validate the numeric options that were given, and return their values by name.
+
+    `texts` holds all the command's options by name, with None for those that were left out.
+    """
     flags = [Flag(name, kind, "N", "") for name, kind in OPTION_TYPES.items() if texts[name] is not None]
     return {flag.name: validated(flag, RawValue(texts[flag.name], flag.spelling)) for flag in flags}
 

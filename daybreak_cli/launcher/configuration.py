@@ -37,10 +37,12 @@ class RawValue:
 def resolve(options: Mapping[str, Any], config: str | None, environment: Mapping[str, str]) -> Settings:
     """Merge the command line, the environment and the config file into validated `Settings`.
 
-    An option that the chosen --role does not use gives a warning if it is on the command line.
+    The command line overrides the environment, which overrides the file. An option that the chosen --role
+    does not use gives a warning if it is on the command line.
 
     `options` holds the command line's values by field name, with None for those not given. `config` is the
-    value of --config. Raises SetupError for a bad value or combination.
+    file's path, and None means the one in DAYBREAK_CONFIG, if that is set. Raises SetupError for a bad value
+    or combination.
     """
     if config == "":
         raise SetupError("--config is empty. Give it a file, or leave it out.")
@@ -70,7 +72,7 @@ def resolve(options: Mapping[str, Any], config: str | None, environment: Mapping
 
 
 def _check_joining(given: Mapping[str, RawValue], command_line: Mapping[str, RawValue]) -> None:
-    """Raise a SetupError for an option that conflicts with --join, and warn of options that --join ignores.
+    """Raise a SetupError for an option that conflicts with --join, and warn of gateway-only flags.
 
     `given` holds the user's values from all sources, and `command_line` only those from the command line.
     """
@@ -119,9 +121,11 @@ def _read_file(path: Path) -> dict[str, RawValue]:
 
 
 def validated(flag: Flag, given: RawValue) -> Any:
-    """Return the value parsed as the flag's type, with a path made absolute.
+    """Return the user's value parsed as the flag's type.
 
-    Raises SetupError, whose message names the value's origin and never quotes a secret.
+    The value of a FILE or DIR option is made absolute, starting from `given.folder`, and so is a config
+    file's model if it names a folder there. A blank or invalid value raises SetupError, whose message names
+    the value's origin and does not quote the value of a secret flag.
     """
     value = given.value
     subject = f"{given.origin} is {'not valid' if flag.secret else repr(value)}"

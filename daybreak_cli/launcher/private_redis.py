@@ -51,7 +51,7 @@ def find_server() -> str:
 
 
 def _version_of(program: str) -> str:
-    """Return what `program --version` prints from the version number on, or "" if it prints none.
+    """Return what `program --version` prints after " v=", or "" if that is missing or the program fails.
 
     A broken program is not reported here, because starting it gives a better error.
     """
@@ -83,7 +83,10 @@ class PrivateRedis:
         return self._process is not None and self._process.poll() is None
 
     def start(self) -> None:
-        """Start or restart the server, and wait until it answers."""
+        """Start the server, and wait until it answers. A running one is killed first, which loses its data.
+
+        Raises SetupError if the server exits, or does not answer within `START_SECONDS`.
+        """
         self.stop()
         configuration = [
             "bind 127.0.0.1",
@@ -115,7 +118,7 @@ class PrivateRedis:
             time.sleep(0.005)
 
     def stop(self) -> str:
-        """End the server, and return the last line that it printed."""
+        """Kill the server, and return the last line that it printed, or "" if there is no line or server."""
         if self._process is None:
             return ""
         if self._process.returncode is None:  # A paused process would not notice its stdin closing.
@@ -126,7 +129,7 @@ class PrivateRedis:
         return output.decode(errors="replace").strip().rpartition("\n")[2]
 
     def answers(self) -> bool:
-        """Return whether the server replies to a PING within a second."""
+        """Return whether the server is responsive: it rejects a PING with no password within a second."""
         try:
             with socket.create_connection(("127.0.0.1", self._port), timeout=1) as connection:
                 connection.sendall(b"PING\r\n")

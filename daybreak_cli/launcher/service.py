@@ -48,7 +48,10 @@ _launcher_has_ended = threading.Event()
 
 
 def on_stop_signal(callback: Callable[[], object], on_sigterm: Callable[[], object] | None = None) -> None:
-    """Call `callback` on SIGINT and SIGHUP, and on SIGTERM too unless `on_sigterm` is given."""
+    """Make the running event loop call `callback` on SIGINT, SIGHUP and SIGTERM.
+
+    If `on_sigterm` is given, SIGTERM calls that instead. A SIGHUP that is ignored, as under nohup, stays so.
+    """
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGINT, callback)
     loop.add_signal_handler(signal.SIGTERM, on_sigterm or callback)
@@ -72,10 +75,11 @@ def open_metrics_port(role: str | None, settings: Settings) -> "MetricsPort | No
 def run_service(
     role: str, settings: Settings, report: Callable[[str], object], port: "MetricsPort | None" = None
 ) -> NoReturn:
-    """Serve `role` until it is stopped or drained, and then exit the process.
+    """Serve `role` until it is stopped, is drained or fails, and then end the process with `os._exit`.
 
-    If the service raises SetupError, `report` is called with the message. `port` is the metrics server, if
-    the caller has already started it.
+    A failure gives exit status 1. If it is a SetupError, `report` is called with the message, and any other
+    is logged. `port` is the metrics server if the caller has already started it. With None, one is started
+    here if the settings ask for it.
     """
     tune_malloc()
     trim_regularly()

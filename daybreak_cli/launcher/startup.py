@@ -1,6 +1,6 @@
 """Checks the settings of `daybreak serve`, fetches the model, and starts all services or only one.
 
-The quickest checks come first, so that a mistake is reported before a long download.
+The checks come before the weights are fetched, so that a mistake is reported before a long download.
 """
 
 import asyncio
@@ -35,7 +35,11 @@ from kvstore.mooncake import load_engine
 
 
 def start(settings: Settings) -> None:
-    """Run `daybreak serve` with these settings until it is stopped. Raises SetupError if it cannot start."""
+    """Run `daybreak serve` with these settings until it is stopped. Raises SetupError if it cannot start.
+
+    With --prepare-only, it only prepares the weights and returns. With --role, the service runs in this
+    process, which then exits instead of returning.
+    """
     configure_logging(settings.role or "daybreak", settings.log_format)
     if settings.prepare_only:
         _prepare(settings)

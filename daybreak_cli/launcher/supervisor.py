@@ -1,4 +1,4 @@
-"""Runs the gateway and the workers on one host, each in its own process, and restarts any that dies."""
+"""Runs the services on one host, each in its own process, and restarts any that dies after start-up."""
 
 import asyncio
 import contextlib
@@ -37,7 +37,11 @@ MAX_MISSED_PINGS = 5
 
 
 def launch(settings: Settings, model: Model) -> None:
-    """Start the services for a model that is already downloaded, and supervise them until a stop signal."""
+    """Start the services for a model that is already downloaded, and supervise them until a stop signal.
+
+    A private Redis is started too, unless `settings` names one. With --join, no gateway is started. Raises
+    SetupError if a service exits during start-up, or if the joined gateway stops answering.
+    """
     roles: list[Role] = [] if settings.join else ["gateway"]
     if model.architecture.image_token_id is not None:
         roles.append("vision")
@@ -111,9 +115,10 @@ class ServiceProcess:
 
 
 class Launcher:
-    """Starts and restarts the child processes of `daybreak serve`: the services, and Redis if none is given.
+    """Starts and restarts the child processes of `daybreak serve`: the services, and any private Redis.
 
-    The ready message is printed once all the services are ready.
+    `roles` has an entry for each service process. `redis` is a private Redis that is already running, or None
+    if the services use an external one. The ready message is printed once all the services are ready.
     """
 
     def __init__(self, settings: Settings, roles: list[Role], redis: PrivateRedis | None) -> None:
@@ -130,7 +135,8 @@ class Launcher:
     async def run(self) -> None:
         """Start the services, and keep them running until SIGINT, SIGTERM or SIGHUP.
 
-        Raises SetupError if a service exits during start-up, before all the services have become ready.
+        Raises SetupError if a service exits during start-up, before all the services have become ready. With
+        --join, it is also raised once the joined gateway has not answered for `ORPHAN_SECONDS`.
         """
         stop = asyncio.Event()
         on_stop_signal(stop.set)
@@ -200,7 +206,7 @@ class Launcher:
                     logger.warning("%s", error)
 
     def _status(self) -> dict[str, Any]:
-        """Return the gateway's `/admin/status`, or an empty status if the gateway does not answer.
+        """Return the gateway's `/admin/status`, or an empty status if the call fails or is rejected.
 
         With --join, raise SetupError once the gateway has not answered for `ORPHAN_SECONDS`.
         """
@@ -222,7 +228,8 @@ class Launcher:
     def _revision_state(self, status: dict[str, Any]) -> str | None:
         """Return the rollout state, such as "stable" or "idle", of the revision that this launcher serves.
 
-        `status` is the gateway's `/admin/status`. The result is None if the model is not listed there.
+        `status` is the gateway's `/admin/status`. The result is None if the model is not listed there, and
+        "idle" if the model is listed without this revision.
         """
         model, name = self._settings.served_model_name, self._settings.revision_name or DEFAULT_REVISION
         for revisions in (each["revisions"] for each in status["models"] if each["name"] == model):
@@ -230,7 +237,11 @@ class Launcher:
         return None
 
     def _is_replaced(self, child: ServiceProcess) -> bool:
-        """Return whether `child` is a worker whose model revision the gateway lists as idle or retiring."""
+        """Return whether `child` is a worker whose model revision is idle, retiring or no longer listed.
+
+        This asks the gateway, and the result is False if the gateway does not answer or does not list the
+        model.
+        """
         is_worker = child.role not in ("gateway", "kvstore")
         return is_worker and self._revision_state(self._status()) in ("idle", "retiring")
 

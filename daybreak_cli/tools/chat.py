@@ -22,7 +22,11 @@ _TERMINAL_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def run_chat(client: HttpClient, prompt: str | None, image_paths: Sequence[Path]) -> None:
-    """Print the answer to `prompt`. With no prompt, read one from a pipe, or converse on a terminal."""
+    """Print the answer to `prompt`. With no prompt, read one from a pipe, or converse on a terminal.
+
+    "No prompt" means None, and an empty one is an error unless there are images. The images go with the first
+    message. `client` is closed at the end.
+    """
     images = [_image_part(path) for path in image_paths]
     if prompt is None and not sys.stdin.isatty():
         prompt = decode_text(sys.stdin.buffer.read(), "replace").strip()
@@ -39,7 +43,10 @@ def run_chat(client: HttpClient, prompt: str | None, image_paths: Sequence[Path]
 
 
 def _converse(runner: asyncio.Runner, client: HttpClient, images: list[Json]) -> None:
-    """Answer each typed line until the input ends. The images go with the first message."""
+    """Answer each typed line until Ctrl-D, or Ctrl-C at the prompt. The images go with the first message.
+
+    A question whose answer fails or is interrupted is left out of the conversation's history.
+    """
     with contextlib.suppress(ImportError):
         importlib.import_module("readline")  # Gives `input` line editing and history.
     runner.run(client.call("/v1/models", read_timeout=10))  # A wrong URL or key fails before any typing.

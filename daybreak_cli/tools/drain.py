@@ -1,4 +1,4 @@
-"""Implements `daybreak drain`, which stops one service of a running deployment without ending any request."""
+"""Implements `daybreak drain`, which gracefully stops one service of a running deployment."""
 
 import time
 
@@ -9,7 +9,10 @@ POLL_SECONDS = 0.2
 
 
 def drain_service(url: str, api_key: str | None, service: str) -> None:
-    """Ask the gateway at `url` to drain the service whose id is `service`, and wait until it is gone."""
+    """Ask the gateway at `url` to drain the service whose id is `service`, and wait until it is gone.
+
+    The wait has no time limit. If the service is that gateway itself, a failed status call counts as gone.
+    """
     is_this_gateway = post_json(url, api_key, "/admin/drain", {"id": service}, 10).get("is_this_gateway")
     try:
         while _is_member(service, fetch_status(url, api_key)["services"]):

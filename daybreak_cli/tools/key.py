@@ -51,7 +51,11 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _replace(path: Path, text: str) -> None:
-    """Rewrite the file, keeping its owner, mode and ACL so that gateways can still read it."""
+    """Write `text` to the file, keeping an existing one's owner, mode and ACL so that gateways can read it.
+
+    The file is replaced atomically. If this user may not set the owner, it is overwritten in place instead,
+    and if that is not allowed either, it is replaced and changes owner.
+    """
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         new = Path(folder) / path.name
         with open(new, "w", encoding="utf-8", opener=private_opener) as file:

@@ -33,7 +33,10 @@ def run_quantize(
     """Quantize the model into `folder`, which must be new or empty, and return the quality report.
 
     `start_logging` is called once the progress bars have taken over standard error, so that log lines are
-    printed above them. The other keyword arguments are the command's options of the same names.
+    printed above them. The other keyword arguments are the command's options of the same names, and None
+    selects a default: calibration text that the model writes itself, a token count that suits the model, a
+    size budget derived from the scheme (not an unlimited one), and rotation for w8a8 only. Ctrl-C is raised
+    as a SetupError.
     """
     assert settings.quantization and settings.quantization != "ascend"
     try:
@@ -57,11 +60,10 @@ def run_quantize(
 
 
 def _check_out(folder: Path, cache_dir: Path) -> None:
-    """Raise a SetupError unless the output `folder` is writable, and new or empty.
+    """Raise a SetupError unless the output `folder` is new or empty, and its parent is writable.
 
-    `cache_dir` must not lie inside `folder`.
-
-    The parent of `folder` is created if it is missing.
+    `folder` must not be a mount point, and must not be or contain `cache_dir`. The parent of `folder` is
+    created if it is missing.
     """
     if folder in (cache := cache_dir.resolve(), *cache.parents):
         raise SetupError(f"--cache-dir {cache_dir} lies in --out, which must stay empty. Move one of them.")

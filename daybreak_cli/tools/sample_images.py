@@ -35,7 +35,7 @@ def is_right(reply: str, truth: str) -> bool:
 
 
 def draw_colours(seed: int, size: tuple[int, int] = (168, 112)) -> Image.Image:
-    """Return an image of smooth random colours, in which no two patches are alike."""
+    """Return an image of smooth random colours, so that its patches differ. `size` is (width, height)."""
     colours = np.random.default_rng(seed).integers(0, 256, (16, 24, 3), dtype=np.uint8)
     return Image.fromarray(colours).resize(size, Image.Resampling.BICUBIC)
 

@@ -25,7 +25,7 @@ COUNTERS = {
 
 
 def print_status(status: Json) -> None:
-    """Print a gateway's `/admin/status`: the services, each model's traffic by revision, and warnings."""
+    """Print a gateway's `/admin/status`: the services, any traffic split between revisions, and warnings."""
     output, services = console(), status["services"]
     output.print(_table(services, output.width))
     for model in status["models"]:
@@ -71,7 +71,7 @@ def _revision_text(revision: Json) -> str:
 
 
 def _table(services: list[Json], width: int) -> Table:
-    """Build the table of services. In a narrow terminal, columns are dropped rather than truncated."""
+    """Build the table of services. Some lesser columns are dropped if it is over `width` characters wide."""
     columns = {"id": "Service", "state": "State", "address": "Address", "pid": "PID", "backend": "Backend"}
     columns |= {"model": "Model", "revision": "Revision"} | COUNTERS
     if len({service.get("model") for service in services} - {None}) < 2:

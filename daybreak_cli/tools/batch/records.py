@@ -36,7 +36,10 @@ class BatchRecord:
 
 
 def read_records(path: Path) -> list[BatchRecord]:
-    """Return a record for each non-empty line. Raise a SetupError if no line is a valid request."""
+    """Return a record for each non-blank line. An invalid line's record holds the reason in `problem`.
+
+    A request that sets no `priority` gets `PRIORITY`. Raises a SetupError if no line is a valid request.
+    """
     records: list[BatchRecord] = []
     lines_by_id: dict[str | int, int] = {}
     # `splitlines` would also break at U+2028, which JSON allows in a string.

@@ -33,7 +33,9 @@ class ResultFile:
     def __init__(self, path: Path, records: Sequence[BatchRecord]) -> None:
         """Open and lock the output file, and load the results that an earlier run wrote for `records`.
 
-        Failed results are removed from the file, so that their requests are sent again.
+        The file is created if it is missing, and is rewritten in input order without its failed results, so
+        that their requests are sent again. Raises SetupError if another run holds the lock, or if the file
+        has a line that is not of this batch.
         """
         self._path, self._records = path.resolve(), records
         if path.exists() and not path.is_file():
@@ -55,7 +57,7 @@ class ResultFile:
             self._file.close()
 
     def add(self, record: BatchRecord, response: Json | None, error: Json | None) -> None:
-        """Append a record's result and flush it."""
+        """Append a record's result and flush it. `record in self` is then true, even for a failure."""
         result = {
             "id": ID_PREFIX + record.digest,
             "custom_id": record.custom_id,
@@ -91,7 +93,8 @@ class ResultFile:
     def _scan_successes(self) -> Iterator[tuple[str, int]]:
         """Yield (the request's hash, the line's byte offset) for each successful result in the output file.
 
-        A truncated last line is skipped. A line that this batch cannot have written raises a SetupError.
+        A truncated last line is skipped. A line in another format, or a success for a request that the input
+        lacks, raises a SetupError.
         """
         wanted, offset = {record.digest for record in self._records}, 0
         self._file.seek(0)
@@ -118,7 +121,7 @@ class ResultFile:
         return SetupError(f"Line {number} of {self._path} {reason}. Give another --out, or delete that line.")
 
     def _open_locked(self, path: Path) -> BinaryIO:
-        """Open `path` for appending with an exclusive lock, or raise if another batch holds the lock."""
+        """Create or open `path` to read and append, and lock it. Raise if another batch holds the lock."""
         file = open(path, "a+b", opener=private_opener)  # noqa: SIM115 (the caller closes it)
         with contextlib.suppress(BlockingIOError):
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -32,7 +32,8 @@ def run_batch(url: str, api_key: str | None, requests: Path, out: Path, max_conc
     """Send each request in the file `requests` to the gateway, and write the results to the file `out`.
 
     Requests that already have a successful result in `out` are skipped. At the end, `out` is sorted into the
-    order of the input.
+    order of the input. A request that fails is recorded and the batch goes on, but an outage that outlasts
+    the retries raises a SetupError, and leaves the results so far in `out`.
     """
     records = read_records(requests)
     if out.exists() and out.samefile(requests):
@@ -90,8 +91,9 @@ async def _answer_pending(
 async def _send(client: HttpClient, record: BatchRecord) -> tuple[Json | None, Json | None]:
     """Send one request of the batch, and return the `response` and `error` fields of its output line.
 
-    An error that the request itself caused, such as a 400, is returned. A server outage that outlasts the
-    retries is raised instead, so that the batch stops and the request is not marked as failed.
+    An invalid or oversized line is not sent, and gets only an `error`. An API error that is not transient,
+    such as a 400 or a 500, is returned too. A server outage that outlasts the retries is raised instead, so
+    that the batch stops and the request is not marked as failed.
     """
     too_large = f"It is over {MAX_BODY_BYTES >> 20} MiB. Send less, or smaller images."
     if problem := too_large if len(record.body) > MAX_BODY_BYTES else record.problem:

@@ -17,7 +17,8 @@ FAILED_REASONS = ("abort", "error")  # How vLLM and SGLang end a failed stream, 
 class RequestTiming:
     """Holds the measurements of one benchmark request: token counts, chunk arrival times, and any error.
 
-    Times are in seconds from when the request was sent.
+    Times are in seconds from when the request was sent, so they exclude any wait for the concurrency limit.
+    `chunk_times` lists the chunks that had text.
     """
 
     chunk_times: list[float] = field(default_factory=list)
@@ -56,7 +57,10 @@ class BenchClient(HttpClient):
             ) from error
 
     async def run(self, arrivals: Sequence[Arrival], workload: BenchWorkload) -> RoundTiming:
-        """Send each request at its arrival time, within the concurrency limit, and time the round."""
+        """Send each request at its arrival time, within the concurrency limit, and time the round.
+
+        A request that fails is not raised: its timing holds the reason in `error`.
+        """
         slots, start = asyncio.Semaphore(workload.max_concurrency), time.perf_counter()
 
         async def request(arrival: Arrival) -> RequestTiming:
@@ -75,7 +79,11 @@ class BenchClient(HttpClient):
     async def _stream(
         self, prompt: str, output_len: int, workload: BenchWorkload, outcome: RequestTiming
     ) -> None:
-        """Stream one completion, and fill in `outcome` with its chunk times and token counts."""
+        """Stream one completion, and fill in `outcome` with its chunk times and token counts.
+
+        If the server reports no usage, each chunk with text counts as one token, and the prompt as 0. A reply
+        that is aborted, cut short or empty raises `ServerError`.
+        """
         body: dict[str, Any] = (
             {"messages": [{"role": "user", "content": prompt}]} if workload.chat else {"prompt": prompt}
         )

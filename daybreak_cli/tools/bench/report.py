@@ -50,7 +50,7 @@ def summarize(
     """Compute one server's latency and throughput metrics, for each round and over all rounds.
 
     `limits` maps "ttft", "tpot" or "e2el" to the milliseconds that a request may take and still count as
-    goodput.
+    goodput. With no limits, every completed request counts. Failed requests are only counted in `errors`.
     """
     outcomes = [outcome for each in rounds for outcome in each.outcomes]
     done = [outcome for outcome in outcomes if outcome.error is None]
@@ -96,7 +96,7 @@ def advantages(first: BenchResult, second: BenchResult) -> Figures:
     """Return, for each latency and throughput metric, how many times better `first` is than `second`.
 
     A value above 1 favours `first`. Each value is the median of the per-round ratios, since the two servers
-    ran each round back to back. A value is None if no finite ratio exists.
+    ran each round back to back. A value is None if no round gives a ratio, or if the median is infinite.
     """
 
     def advantage(name: str) -> float | None:

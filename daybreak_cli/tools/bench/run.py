@@ -31,8 +31,8 @@ def run_benchmark(
 ) -> None:
     """Run the rounds, print the table, and write the JSON and plot files if they were asked for.
 
-    `corpus` holds the words to take prompts from, and `limits` the goodput limits in milliseconds. If any
-    request failed, a SetupError is raised after the report.
+    `corpus` holds the words to take prompts from, and None means random common words. `limits` holds the
+    goodput limits in milliseconds. If any request failed, a SetupError is raised after the report.
     """
     rng = random.Random(seed)
     timed = asyncio.run(
@@ -62,7 +62,8 @@ async def _run_rounds(
 ) -> list[list[RoundTiming]]:
     """Send each round of requests to each server in turn, so that only one server is under load at a time.
 
-    Return the timings, indexed by server and then by round.
+    Each server first gets one untimed warm-up request. Return the timings, indexed by server and then by
+    round.
     """
     timed: list[list[RoundTiming]] = [[] for _ in servers]
     async with contextlib.AsyncExitStack() as stack:

@@ -23,7 +23,10 @@ SALT_WORDS = 4
 
 @dataclass(frozen=True)
 class BenchWorkload:
-    """Describes the requests of one round. Prompt lengths are in words, and `output_len` is in tokens."""
+    """Describes the requests of one round. Prompt lengths are in words, and `output_len` is in tokens.
+
+    A prompt is `prefix_len` words that the whole round shares, followed by `input_len` words of its own.
+    """
 
     num_prompts: int
     input_len: int
@@ -49,8 +52,9 @@ def generate_round(
     """Generate the prompts of one benchmark round, each with the time at which to send it.
 
     All prompts start with the same `workload.prefix_len` words, which are drawn anew for each round. Arrivals
-    are Poisson if the workload has a request rate, and otherwise all at time 0. The words come from `corpus`,
-    or are random common words if `corpus` is None.
+    are Poisson if the workload has a request rate, and otherwise all at time 0. The prefix and each prompt's
+    own part are random passages of `corpus` that begin with `SALT_WORDS` random words, or are all random
+    common words if `corpus` is None.
     """
 
     def words(count: int) -> list[str]:

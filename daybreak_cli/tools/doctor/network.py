@@ -32,7 +32,10 @@ async def _redis_version(url: str) -> str | None:
 
 
 def check_ports(report: DoctorReport, settings: Settings) -> None:
-    """Report whether each port that the configured role listens on is free."""
+    """Report whether the gateway's REST and gRPC ports, and with --role the --listen port, are free.
+
+    The first two are skipped for a role other than the gateway. --metrics-port is not checked.
+    """
     ports = {"--port": settings.port, "--grpc-port": settings.grpc_port}
     if settings.role not in (None, "gateway"):
         ports = {}

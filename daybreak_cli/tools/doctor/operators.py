@@ -15,9 +15,11 @@ from daybreak_engine.probe.compare import Result, run_case, shapes_of
 
 
 def check_operators(report: DoctorReport, settings: Settings) -> None:
-    """Run and time every operator's test cases, and print one table row for each case.
+    """Compare each operator with its reference and time it, and print one table row for each test case.
 
-    Operators that take weights are run in every quantization scheme, unless the settings name one.
+    Operators that take weights are run in every quantization scheme, unless the settings name one other than
+    "ascend". A scheme that the backend cannot run is a failure if the settings name any, and otherwise a
+    note.
     """
     if settings.threads:
         torch.set_num_threads(settings.threads)

@@ -10,7 +10,7 @@ from daybreak_engine.auto_device import accelerator_candidates
 
 
 def run_doctor(settings: Settings) -> bool:
-    """Run every check, printing each result as it is known, and return whether none failed."""
+    """Check the host, Redis, the ports and the device, print each result, and return whether none failed."""
     report = DoctorReport()
     report.heading("Host")
     software.check_host(report)

@@ -60,9 +60,10 @@ def check_cuda(report: DoctorReport) -> None:
 
 
 def check_ascend(report: DoctorReport, root: Path = ASCEND_ROOT) -> None:
-    """Report the versions of the Ascend driver, CANN and torch_npu, which must match torch's.
+    """Report the versions of the Ascend driver, CANN and torch_npu.
 
-    A missing driver or CANN version is only a note, because the device itself is tried next.
+    A torch_npu that is missing or is made for another torch release is a failure. A missing driver or CANN
+    version is only a note, because the device itself is tried next.
     """
     if version := _version_in(root / "driver" / "version.info"):
         report.check("driver", version)

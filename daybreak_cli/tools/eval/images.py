@@ -30,7 +30,8 @@ async def measure_images(
 ) -> EvalResult:
     """Measure how often the model names the colour, the shape and the digit in generated images.
 
-    One image is generated for each of `seeds`. The result fails if the accuracy is below `min_accuracy`.
+    One image is generated for each of `seeds`. The result fails if the accuracy is below `min_accuracy` (None
+    sets no limit), or if every reply is empty.
     """
 
     async def show(seed: int) -> list[ImageAnswer]:

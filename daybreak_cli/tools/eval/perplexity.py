@@ -38,7 +38,9 @@ async def measure_perplexity(
 ) -> EvalResult:
     """Compute perplexity from the server's prompt logprobs over windows of `size` tokens.
 
-    The result fails if the perplexity is above `limit`.
+    At most `max_windows` windows are cut from the start of `text`, and the second half of each is scored. If
+    the server cannot tokenize, a window is `CHARACTERS_PER_TOKEN * size` characters. The result fails if the
+    perplexity is above `limit`, unless that is None.
     """
     with client.explain_errors("tokenize the text"):
         tokens = await _tokenize(client, text, size * max_windows)
@@ -84,9 +86,10 @@ async def measure_perplexity(
 
 
 async def _tokenize(client: HttpClient, text: str, wanted: int) -> list[int]:
-    """Return the text's first `wanted` tokens or more, or an empty list if the server has no `/tokenize`.
+    """Tokenize the text on the server, stopping once there are at least `wanted` tokens or the text ends.
 
-    The text is sent in pieces that end between words, since servers reject a huge request.
+    The result is empty if the server has no `/tokenize`. The text is sent in pieces that end between words
+    where possible, since servers reject a huge request.
     """
     tokens: list[int] = []
     for piece in re.finditer(

@@ -84,6 +84,9 @@ async def measure_retrieval(
     """Run the needle-in-a-haystack test, and return the accuracy for each text length and needle depth.
 
     A heat map is saved to `plot` if that is given. `max_model_len` is None if the server does not report it.
+
+    The result fails if the mean accuracy is below `min_accuracy` (None sets no limit), or if every reply is
+    empty.
     """
     lengths = (
         config.lengths or [n for n in DEFAULT_LENGTHS if n <= (max_model_len or n)] or [max_model_len or 0]

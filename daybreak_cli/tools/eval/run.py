@@ -43,6 +43,7 @@ def evaluate(client: HttpClient, measure: Callable[[Json], Awaitable[EvalResult]
     """Run an evaluation, print its result, and return the command's exit status.
 
     `measure` is called with the model's entry in `/v1/models`, which is empty if the server does not list it.
+    The status is 1 if the result has a `shortfall`, and otherwise 0. `client` is closed at the end.
     """
 
     async def run() -> EvalResult:
@@ -71,7 +72,10 @@ def evaluate(client: HttpClient, measure: Callable[[Json], Awaitable[EvalResult]
 async def map_with_progress(
     items: Sequence[T], work: Callable[[T], Awaitable[R]], max_concurrency: int
 ) -> list[R]:
-    """Run `map_concurrently` over `items`, with a progress bar on a terminal."""
+    """Return `await work(item)` for each item, in order, with at most `max_concurrency` calls in flight.
+
+    A terminal shows a progress bar meanwhile. The first exception cancels the other calls and is raised.
+    """
     terminal = Console(stderr=True)
     with Progress(console=terminal, transient=True, disable=not terminal.is_terminal) as progress:
         bar = progress.add_task("Requests", total=len(items))
@@ -104,7 +108,10 @@ def empty_shortfall(replies: Iterable[str]) -> str | None:
 
 
 def accuracy_shortfall(accuracy: float, min_accuracy: float | None, what: str = "the accuracy") -> str | None:
-    """Return a failure message if `accuracy` is not finite or is below `min_accuracy`, else None."""
+    """Return a failure message if `accuracy` is not finite or is below `min_accuracy`, else None.
+
+    A `min_accuracy` of None sets no limit. `what` names the figure in the message.
+    """
     if not math.isfinite(accuracy):
         return f"{what} is {accuracy}, so nothing was measured"
     if not min_accuracy or accuracy >= min_accuracy:

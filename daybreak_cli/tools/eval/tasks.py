@@ -62,7 +62,12 @@ async def run_tasks(
     max_concurrency: int,
     min_accuracy: float | None,
 ) -> EvalResult:
-    """Run lm-eval against the server, and check each accuracy that it reports against `min_accuracy`."""
+    """Run lm-eval against the server, and check each accuracy that it reports against `min_accuracy`.
+
+    The metrics in `ACCURACIES` count as accuracies, and None sets no limit. The result also fails if any
+    score is not finite, or if there is a limit but no accuracy. Raises SetupError if lm-eval fails or gives
+    no score.
+    """
     kind, route = ("local-chat-completions", "chat/") if harness.is_chat else ("local-completions", "")
     model: Json = {"model": client.model, "base_url": f"{client.base_url}/v1/{route}completions"}
     model |= {"num_concurrent": max_concurrency, "timeout": READ_TIMEOUT_SECONDS} | (

@@ -77,7 +77,10 @@ class RolloutClient:
             await self._http.call("/admin/rollout", body, read_timeout=STEP_TIMEOUT_SECONDS)
 
     async def answer(self, prompt: FixedPrompt, revision: str) -> list[TokenLogprobs]:
-        """Return the greedy answer of `revision` to the prompt, as a list of (token, top logprobs)."""
+        """Return the greedy answer of `revision` to the prompt, as a list of (token, top logprobs).
+
+        The answer is cut off after `ANSWER_TOKENS` tokens.
+        """
         path, body = self._request(prompt, ANSWER_TOKENS)
         body |= (
             {"logprobs": True, "top_logprobs": TOP_LOGPROBS} if prompt.is_chat else {"logprobs": TOP_LOGPROBS}
@@ -101,7 +104,11 @@ class RolloutClient:
         await self._http.call(*self._request(prompt, TRAFFIC_TOKENS), session, ANSWER_TIMEOUT_SECONDS + 10)
 
     def _request(self, prompt: FixedPrompt, max_tokens: int) -> tuple[str, Json]:
-        """Return the path and the body of a greedy request for the prompt."""
+        """Return the path and the body of a greedy request for the prompt.
+
+        The rollout's model, temperature and timeout, and `max_tokens`, override the prompt's own. The
+        prompt's `DROPPED_FIELDS` are left out.
+        """
         body = {name: value for name, value in prompt.body.items() if name not in DROPPED_FIELDS}
         body |= {"model": self._identity["model"], "temperature": 0, "max_tokens": max_tokens}
         body |= {"timeout": ANSWER_TIMEOUT_SECONDS}

@@ -37,7 +37,10 @@ NUM_EXTRA_SENDERS = 2
 class RolloutConfig:
     """Holds the settings of a canary rollout: the traffic stages, and the limits that the canary must meet.
 
-    `shares` has one entry for each stage: the fraction of new conversations that go to the canary.
+    `shares` has one entry for each stage: the fraction of new conversations that go to the canary. A stage
+    lasts at least `stage_seconds`, and until each revision has had `min_requests` conversations in it.
+    `min_similarity` is the lowest mean similarity of answers, from 0 to 1, and `max_slowdown` the highest
+    ratio of the canary's median latency to the stable revision's.
     """
 
     shares: Sequence[float]
@@ -86,7 +89,9 @@ class CanaryPhase:
     async def run(self) -> None:
         """Compare the two revisions' answers to fixed prompts, and then run each stage of live traffic.
 
-        Return if the canary passes every check, and raise `CanaryRejectedError` otherwise.
+        Return if the canary passes every check, and raise `CanaryRejectedError` if it does not. A failure of
+        the gateway, or of the stable revision on a fixed prompt, raises SetupError. The caller promotes the
+        canary or rolls it back.
         """
         await self._compare_answers()
         senders = [asyncio.create_task(self._send_extra_traffic(first)) for first in range(NUM_EXTRA_SENDERS)]
@@ -121,7 +126,11 @@ class CanaryPhase:
         )
 
     async def _compare(self, prompt: FixedPrompt) -> float:
-        """Return the similarity of the two revisions' greedy answers to one prompt."""
+        """Return the similarity of the two revisions' greedy answers to one prompt.
+
+        An API error raises SetupError if it is the stable revision's, and `CanaryRejectedError` if it is the
+        canary's.
+        """
         try:
             expected = await self._client.answer(prompt, self._stable)
         except ApiError as error:
@@ -158,9 +167,11 @@ class CanaryPhase:
     async def _observe(self, shares: Sequence[float], start: float, seconds: float, min_count: int) -> None:
         """Poll the gateway for statistics until the current stage has enough data to be judged.
 
-        That is when `seconds` have passed since the monotonic time `start`, and each revision has had
-        `min_count` conversations. `shares` holds the canary's traffic fraction in each stage so far, ending
-        with the current one. A significant excess of failures raises `CanaryRejectedError` at once.
+        That is when `seconds` have passed since the monotonic time `start`, each revision has had `min_count`
+        conversations, and the canary is ready. Each poll is also a keep-alive, and turns the synthetic
+        traffic on or off. `shares` holds the canary's traffic fraction in each stage so far, ending with the
+        current one. A significant excess of failures raises `CanaryRejectedError` at once, and so does a
+        count that stays short and unchanged for `STALL_SECONDS`.
         """
         count, counted_at = 0, time.monotonic()
         while True:
@@ -182,7 +193,8 @@ class CanaryPhase:
     async def _send_extra_traffic(self, first: int) -> None:
         """Add synthetic conversations whenever clients send too few for the stage to end on time.
 
-        Cycles through the fixed prompts, starting at index `first`, and runs until cancelled.
+        Cycles through the fixed prompts that have no assistant message, or built-in ones if there are none
+        such, starting at index `first`. It ignores failed requests, and runs until cancelled.
         """
         first_turns = [prompt for prompt in self._prompts if prompt.is_first_turn] or built_in_prompts(
             has_chat_template=False, accepts_images=False

@@ -21,7 +21,11 @@ Verdict = Literal["pass", "unsure", "fail"]
 
 @dataclass(frozen=True)
 class CanaryCheck:
-    """Holds one comparison of the canary with the stable revision, which is one row of the report."""
+    """Holds one comparison of the canary with the stable revision, which is one row of the report.
+
+    `share` is the canary's fraction of the traffic in the stage. A check of answers has a `share` of 0 and no
+    `stable` value or `p_value`, and its `limit` is a minimum. In the other checks, `limit` is a maximum.
+    """
 
     name: str
     share: float
@@ -104,6 +108,8 @@ def check_failures(stats: ObservedStats, shares: Sequence[float]) -> CanaryCheck
 
     `shares` names the rollout stages to include, each by the canary's fraction of the traffic. The test is
     stratified by stage, since stages differ in that fraction and in load.
+
+    A rate beyond the limit, or of 100%, gives "fail" if the excess is significant, and otherwise "unsure".
     """
     stages = [(share, *stats.at_share(share)) for share in shares]
     p_value = failures_p_value((share, new.num_failures, old.num_failures) for share, old, new in stages)
@@ -124,7 +130,8 @@ def check_failures(stats: ObservedStats, shares: Sequence[float]) -> CanaryCheck
 def check_latencies(stats: ObservedStats, share: float, max_slowdown: float) -> list[CanaryCheck]:
     """Check that the canary's median TTFT and TPOT are at most `max_slowdown` times the stable revision's.
 
-    Only the rollout stage in which the canary got the fraction `share` of the traffic counts.
+    Only the rollout stage in which the canary got the fraction `share` of the traffic counts. A median beyond
+    the limit gives "fail" if the slowdown is significant, and otherwise "unsure".
 
     A check with too few samples is left out. A reply of one token, for example, has no time per token.
     """

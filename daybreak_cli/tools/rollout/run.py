@@ -35,7 +35,9 @@ class RolloutResult:
 def run_rollout(http: HttpClient, revision: str, config: RolloutConfig, *, force: bool) -> RolloutResult:
     """Try `revision` as a canary and promote it or roll it back. With `force`, promote it at once.
 
-    Ctrl-C or SIGTERM during the canary phase rolls the canary back.
+    Ctrl-C or SIGTERM during the canary phase rolls the canary back and returns that result. At other times,
+    either raises KeyboardInterrupt. An error in the canary phase raises SetupError, after one try at a
+    rollback.
     """
 
     async def run() -> RolloutResult:
@@ -58,7 +60,8 @@ def run_rollout(http: HttpClient, revision: str, config: RolloutConfig, *, force
 async def _promote_or_roll_back(phase: CanaryPhase, client: RolloutClient) -> tuple[Json, str]:
     """Run the canary checks, and promote the new revision if they pass or roll it back if they do not.
 
-    Return the gateway's JSON reply to that last step, and a sentence that explains the outcome.
+    Return the gateway's JSON reply to that last step, and a sentence that explains the outcome. Cancellation
+    also rolls back and returns. A SetupError is raised again, after one try at a rollback.
     """
     try:
         await phase.run()

@@ -49,7 +49,8 @@ def similarity(stable: Sequence[TokenLogprobs], canary: Sequence[TokenLogprobs])
     """Return how alike two greedy answers are, from 0 to 1: the mean overlap of their distributions.
 
     Positions count up to and including the first token that differs. After it the two revisions have
-    different contexts, so their distributions cannot be compared.
+    different contexts, so their distributions cannot be compared. A distribution is a position's top
+    logprobs, renormalized to sum to 1. Two empty answers give 1, and one gives 0.
     """
     overlaps = []
     for (token, top), (other_token, other_top) in zip(stable, canary, strict=False):

@@ -21,9 +21,9 @@ from daybreak_engine.distributed.size_checks import check_parallel_sizes
 def verify_model(report: VerifyReport, given: Settings, options: checks.VerifyOptions) -> None:
     """Check a model against a reference implementation, and record the results in `report`.
 
-    With `options.release`, servers are then started and tested too. Only the model, engine and parallelism
-    settings are taken from `given`, so a deployment's config file can be used without touching that
-    deployment's Redis or ports.
+    With `options.release`, servers are then started and tested too, unless a check has failed. Only the
+    model, engine and parallelism settings are taken from `given`, so a deployment's config file can be used
+    without touching that deployment's Redis or ports.
     """
     settings = _only(given, "Model", "Engine")
     model, golden = open_model(settings), read_golden(options.golden) if options.golden else None
@@ -60,7 +60,8 @@ def verify_model(report: VerifyReport, given: Settings, options: checks.VerifyOp
 def _only(settings: Settings, *groups: str) -> Settings:
     """Return a copy of `settings` in which every option outside `groups` is reset to its default.
 
-    `groups` are titles of sections of `daybreak serve --help`, such as "Model" or "Engine".
+    `groups` are titles of sections of `daybreak serve --help`, such as "Model" or "Engine". `prepare_only` is
+    turned off in any case.
     """
     names = [flag.name for group in groups for flag in GROUPS[group] if hasattr(settings, flag.name)]
     return replace(Settings(**{name: getattr(settings, name) for name in names}), prepare_only=False)

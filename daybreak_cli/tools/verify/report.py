@@ -162,7 +162,9 @@ class VerifyReport:
     def stage(self, name: str) -> Iterator[VerifyStage]:
         """Add a stage, yield it for the block to fill in, and record how long the block takes.
 
-        A SetupError from the block is suppressed, and recorded as the stage's last, failed check.
+        A SetupError from the block is suppressed, and recorded as the stage's last, failed check. With
+        `is_printed`, the stage's results are printed at the end. Otherwise its name goes to standard error at
+        the start.
         """
         self.stages.append(stage := VerifyStage(name))
         if not self.is_printed:

@@ -15,7 +15,9 @@ def run_verify(
 ) -> int:
     """Call `check` with an empty report to fill in, print that report, and return the exit status.
 
-    `subject` is the report's title. If `page` is given, the report is also written to that file as HTML.
+    `subject` is the report's title, which `check` may replace. The status is 0 for a pass, 1 for a failure,
+    and 3 if a required check was skipped. If `page` is given, the report is also written to that file as
+    HTML.
     """
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # SIGTERM then cleans up as Ctrl-C does.
     report = VerifyReport(subject, is_printed=not as_json)

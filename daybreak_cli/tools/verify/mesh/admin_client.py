@@ -38,7 +38,8 @@ class MeshClient(HttpClient):
     async def services(self, *roles: str, ready: bool = True) -> list[Json]:
         """Return the `/admin/status` entry of each ready worker of this model that has one of `roles`.
 
-        With `ready=False`, return the entries of the workers that are not ready instead.
+        With `ready=False`, return the entries of the workers that are not ready instead. If `worker_ids` is
+        set, only those workers are considered.
         """
         return [
             each
@@ -49,7 +50,10 @@ class MeshClient(HttpClient):
         ]
 
     async def counters(self, name: str) -> dict[str, float]:
-        """Return each ready worker's status counter `name`, such as "decoded_tokens", by worker id."""
+        """Return each ready worker's status counter `name`, such as "decoded_tokens", by worker id.
+
+        A worker that does not report the counter gets 0.
+        """
         return {each["id"]: each.get(name, 0) for each in await self.services(*ROLES)}
 
     async def new_prompt(self, rng: random.Random, length: int) -> list[int]:
@@ -59,14 +63,18 @@ class MeshClient(HttpClient):
         return tokens[:length]
 
     def completion(self, prompt: Sequence[int], max_tokens: int, **fields: Any) -> Json:
-        """Return the body of a greedy completion request that asks for token ids and log-probabilities."""
+        """Return the body of a greedy completion request that asks for token ids and log-probabilities.
+
+        The reply ignores EOS, so it has `max_tokens` tokens. `fields` are added, and may override the
+        temperature.
+        """
         return self._body(max_tokens, prompt=list(prompt), logprobs=2, **fields)
 
     def image_chat(self, seed: int, max_tokens: int, mode: str = "RGB") -> Json:
         """Return the body of a greedy chat request about the image generated from `seed`.
 
-        With `mode` "RGBA" the vision encoder gets the same pixels, but the image's hash differs, so no cache
-        is hit.
+        With `mode` "RGBA" the vision encoder gets the same pixels, but the image's hash differs, so nothing
+        that was cached for the "RGB" image is reused.
         """
         messages = chat_about(draw_colours(seed).convert(mode), "What is this?")
         return self._body(max_tokens, messages=messages, logprobs=True, top_logprobs=2)
@@ -78,9 +86,9 @@ class MeshClient(HttpClient):
     async def ask(self, body: Json, *workers: str, bypass_cache: bool = False) -> ScoredReply:
         """Send a completion or chat request, and return the reply's tokens and logprobs.
 
-        `workers` are the ids of the workers that must serve the request. With none, the gateway chooses.
-        `bypass_cache` makes a completion skip the prefix cache, by asking for prompt logprobs. It has no
-        effect on a chat.
+        `workers` are the ids of the workers that must serve the request. With none, the gateway chooses,
+        among `worker_ids` if that is set. `bypass_cache` makes a completion skip the prefix cache, by asking
+        for prompt logprobs. It has no effect on a chat.
         """
         is_chat = "messages" in body
         reply = await self.call(

@@ -28,7 +28,8 @@ class ReplyComparer:
     """Decides whether two replies to the same request agree in their tokens and logprobs.
 
     Replies must be bit-identical if all the workers passed to the constructor use the `cpu` backend, on one
-    host, with the same number of ranks. Otherwise small rounding differences are allowed.
+    host, with the same number of ranks. Otherwise the logprobs may differ by a median of `MAX_DRIFT`, and the
+    tokens may diverge where the two likeliest nearly tie. Nothing after such a divergence is compared.
     """
 
     def __init__(self, workers: Sequence[Json]) -> None:
@@ -81,11 +82,13 @@ async def check_mesh(
 
     Random prompts from `seed` are sent once with a cold prefix cache, and those first replies are returned.
     They are compared with the replies from a warm cache, in a batch, and as prompt logprobs. Each reachable
-    worker is then compared with the others of its role.
+    prefill-decode pair is then compared with one decode worker alone, and each vision worker with the first
+    one. The results are recorded in `stage`.
 
     If `alone` is not empty, it holds what this function returned for a single-worker server and the same
     seed, and the first replies must match those too. With `is_release`, a check that has to be skipped makes
-    the report incomplete.
+    the report incomplete. So does having no reachable decode worker, and having no ready one raises
+    SetupError.
     """
     room = (await mesh.find_model())["max_model_len"] - REPLY_TOKENS - 1
     workers, rng = await mesh.services("prefill", "decode"), random.Random(seed)
@@ -143,7 +146,8 @@ async def _check_pairs(
 
     Every prefill-decode pair is tried, and so is every further decode worker doing its own prefill. The
     baseline is the first decode worker doing its own prefill. Each try gets a new prompt of `length` tokens,
-    so that every KV block has to be transferred.
+    so that a pair cannot serve it from a cache. A try also fails if the counters show that a named worker did
+    no work.
     """
     prefills, decodes = ([w["id"] for w in workers if w["role"] == role] for role in ("prefill", "decode"))
     routes = [*itertools.product(prefills, decodes), *((decode,) for decode in decodes[1:])]
@@ -189,8 +193,9 @@ async def _check_vision_workers(
 async def check_against_golden(stage: VerifyStage, mesh: MeshClient, golden: "Golden", limit: float) -> None:
     """Check that a running server's prompt logprobs match those of a reference implementation.
 
-    `golden` holds the prompt and the reference's logits. Each token's error is divided by the standard
-    deviation of the logits at its position, and the median error must be at most `limit`.
+    `golden` holds the prompt and the reference's logits. Only the text before any image is sent, cut to the
+    server's context length. Each token's error is divided by the standard deviation of the logits at its
+    position, and the median error must be at most `limit`.
     """
     tokens = golden.sample.text[: (await mesh.find_model())["max_model_len"]]
     logits = golden.logits[: len(tokens) - 1]

@@ -25,7 +25,8 @@ LOG_LINES = 3
 def serving(settings: Settings) -> Iterator[None]:
     """Run `daybreak serve` with `settings` in a child process for the duration of the `with` block.
 
-    The block is entered once the server is ready. All of the server's processes are stopped when it ends.
+    The block is entered once the server is ready. All of the server's processes are stopped when it ends. If
+    the server exits before it is ready, a SetupError quotes the end of its log.
     """
     command = sys.executable, "-P", "-m", __name__
     with (

@@ -30,7 +30,8 @@ async def inject_faults(stage: VerifyStage, mesh: MeshClient) -> None:
     """Check that a reply is unchanged when a worker is lost in mid-request.
 
     Three faults are tried: a killed prefill worker, a killed decode worker and a drained decode worker.
-    Afterwards, all workers must be ready again, and none may still hold KV blocks.
+    Workers are signalled by pid, so `mesh` must run on this host, with a prefill worker and two decode
+    workers. Afterwards, all workers must be ready again, and none may still hold KV blocks.
     """
     context, workers = (await mesh.find_model())["max_model_len"], await mesh.services("prefill", "decode")
     prompt, comparer = (
@@ -70,7 +71,7 @@ async def inject_faults(stage: VerifyStage, mesh: MeshClient) -> None:
 
 
 async def _without_prefill(mesh: MeshClient, body: Json) -> ScoredReply:
-    """Send the request `body`, kill the prefill worker that has it, and return the reply that still arrives.
+    """Send the request `body` to a prefill worker, kill that worker, and return the reply that still arrives.
 
     The worker is paused with SIGSTOP first, so that it cannot finish the prefill before it is killed.
     """
@@ -87,8 +88,9 @@ async def _without_prefill(mesh: MeshClient, body: Json) -> ScoredReply:
 async def _without_decode(mesh: MeshClient, body: Json, fault: Fault, length: int) -> ScoredReply | None:
     """Stream the request `body`, disrupt its decode worker after the first token, and return the reply.
 
-    `fault` kills or drains the worker. Return None if the fault came too late: all `length` expected tokens
-    arrived, and no other worker had to take over.
+    This first waits until two decode workers are ready, and raises SetupError if they never are. `fault`
+    kills or drains the worker. Return None if the fault came too late: all `length` expected tokens arrived,
+    and no other worker had to take over.
     """
 
     async def has_migration_target() -> bool:

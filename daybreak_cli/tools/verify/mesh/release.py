@@ -109,10 +109,11 @@ class ReleaseGate:
         return self._with_client(lambda mesh: check_mesh(stage, mesh, 0, alone, is_release=True))
 
     def _parallel_settings(self, stage: VerifyStage, asked: Settings) -> Settings | None:
-        """Return the settings for the multi-rank stage, or None if this host has too few accelerators.
+        """Return the settings for the multi-rank stage, and record its parallel sizes in the report.
 
         The parallel sizes in `asked` are used if they give several ranks. The default is two ranks: tensor
-        parallel if the model can be sharded in two, and otherwise pipeline parallel.
+        parallel if the model can be sharded in two, and otherwise pipeline parallel. If the default needs a
+        second accelerator that this host lacks, a skip is recorded in `stage` and the result is None.
         """
         if ParallelConfig.of(asked).world_size == 1:
             if asked.device in ("cuda", "npu") and torch.accelerator.device_count() < 2:
@@ -136,7 +137,7 @@ class ReleaseGate:
         return replace(asked, prefill=0)
 
     async def _load(self, stage: VerifyStage) -> None:
-        """Send concurrent requests, check that all of them finish, and report the speed."""
+        """Send concurrent requests, check that all give replies of the full length, and report the speed."""
         part = max(1, min(MAX_PART_LENGTH, self._model.max_model_len // 16))  # A word may be several tokens.
         workload = BenchWorkload(
             NUM_REQUESTS, part, part, part, MAX_CONCURRENCY, None, chat=False, ignore_eos=True

@@ -15,8 +15,9 @@ def verify_url(
 ) -> None:
     """Check that the deployment at `url` gives the same replies regardless of caching, batching and routing.
 
-    Each revision of the model is checked separately. If `path` names a file of reference outputs
-    (`--golden`), prompt logprobs are also compared with that file. The results are recorded in `report`.
+    A `model` of None means the first one that the gateway lists. Each revision that has a ready worker is
+    checked separately. If `path` names a file of reference outputs (`--golden`), prompt logprobs are also
+    compared with that file. The results are recorded in `report`.
     """
     golden = None
     if path:  # Only a golden file needs torch.

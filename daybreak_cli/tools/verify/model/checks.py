@@ -41,7 +41,11 @@ PROFILE = "Profile"
 
 @dataclass(frozen=True)
 class VerifyOptions:
-    """Holds the command-line options of `daybreak verify MODEL` that are not server settings."""
+    """Holds the command-line options of `daybreak verify MODEL` that are not server settings.
+
+    None means `DEFAULT_TOKENS` for `tokens` and the default limit for `max_perplexity`. With no `golden`
+    file, the reference outputs are computed.
+    """
 
     golden: Path | None = None
     save_golden: Path | None = None
@@ -67,8 +71,10 @@ def verify_worker(
     `golden` holds the reference outputs, which are computed here if it is None. Return the reference outputs
     and the logit tolerance for the `--release` tests, or None if an error prevented the logits check.
 
-    Failed checks do not stop the run, because the later stages help to locate a fault. The exception is
-    damaged weights when `golden` is None, since the reference would read the same weights.
+    Failed checks do not stop the run, because the later stages help to locate a fault. The run does stop at
+    damaged weights when `golden` is None, since the reference would read the same weights, and when the
+    checkpoint, the reference or the model cannot be loaded. With `options.save_golden`, the reference outputs
+    are also written to that file.
     """
     sources, under_test, target = None, None, None
     with report.stage(WEIGHTS) as stage:
@@ -127,7 +133,8 @@ def make_reference(settings: Settings, model: Model, sources: CheckpointReader, 
     """Run a reference implementation on a test input of `tokens` text tokens, and return its activations.
 
     The reference is transformers if that is installed and implements the architecture, and otherwise
-    Daybreak's own reference backend. `sources` reads the checkpoint's tensors.
+    Daybreak's own reference backend. `sources` reads the checkpoint's tensors. If `tokens` is None, the text
+    has `DEFAULT_TOKENS`, or the model's maximum if that is less. A vision model's input also has an image.
     """
     sample = make_sample(model, tokens or min(DEFAULT_TOKENS, model.architecture.max_positions))
     if settings.threads:
@@ -160,7 +167,9 @@ def _describe_reference(stage: VerifyStage, report: VerifyReport, golden: Golden
 def _check_operators(stage: VerifyStage, report: VerifyReport, under_test: ModelUnderTest) -> None:
     """Compare each backend operator that the model uses with the reference backend's implementation.
 
-    Also report the operators for which the backend falls back to that implementation.
+    Also report the operators for which the backend falls back to that implementation: as a failure if an
+    operator failed its start-up probe, and otherwise as a note. The backend, the quantization and the KV
+    cache type are added to `report.facts`.
     """
     for part, loaded in under_test.parts.items():
         ops, numerics = loaded.ops, loaded.numerics
@@ -226,7 +235,8 @@ def _report_uncompared_layers(
 ) -> None:
     """Record a skipped check for the layers in which no activation was compared with the reference.
 
-    For example, a reference that was run without an image has no activations of the vision encoder.
+    For example, a reference that was run without an image has no activations of the vision encoder. The skip
+    makes the report incomplete in that case, or with `is_release`.
     """
     compared = {(errors.part, errors.layer) for errors in comparison.point_errors.values()}
     for part, loaded in under_test.parts.items():

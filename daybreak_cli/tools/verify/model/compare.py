@@ -1,8 +1,8 @@
 """Compares each intermediate tensor of a forward pass with a reference implementation's.
 
-After the comparison, the tensor is overwritten with the reference's values, so an error never propagates.
-Each tolerance therefore covers only the few operators since the previous compared tensor, and a fault shows
-up only where it occurs. A compared tensor is called a "point".
+After the comparison, the tensor is overwritten with the reference's values, so its error does not propagate.
+Each tolerance therefore covers only the operators since the previous compared tensor, and a fault shows up at
+the first compared tensor after it. A compared tensor is called a "point".
 """
 
 import math
@@ -73,11 +73,15 @@ class NearTie:
 class Comparison(ForwardHook):
     """Compares each intermediate tensor of a forward pass with the reference's, and collects the mismatches.
 
-    The error of a token is the L2 norm of its difference from the reference, divided by the reference's norm.
+    The error of a token is the L2 norm of its difference from the reference, divided by the reference's norm,
+    which has a floor so that tiny rows do not inflate it. The tensor is then overwritten with the reference's
+    values. A tensor that the reference lacks is left alone, and one whose tolerance reaches
+    `MAX_USEFUL_TOLERANCE` is overwritten without being judged.
 
     If the model selects other experts or sparse-attention keys than the reference, that is a harmless
     near-tie when the scores differ by no more than the tolerance of the operators that computed them, and
-    otherwise a divergence. In both cases, the model continues with the reference's selection.
+    otherwise a divergence. In both cases, the model continues with the reference's selection, unless that is
+    incomplete or has another size.
     """
 
     def __init__(self, golden: Golden, only_selections: bool = False) -> None:
@@ -105,7 +109,8 @@ class Comparison(ForwardHook):
     def unmatched(self) -> list[str]:
         """The names of the reference's tensors that were never compared.
 
-        Such a tensor is misnamed, or exists only inside one of Daybreak's operators.
+        Such a tensor is misnamed, exists only inside one of Daybreak's operators, or had too wide a tolerance
+        to be judged.
         """
         return [name for name in self._points if name not in self.point_errors]
 
@@ -207,7 +212,8 @@ class Comparison(ForwardHook):
     def _golden_rows(self, point: Point, stored: Tensor) -> Tensor | None:
         """Reshape the reference tensor `stored` to [all tokens or patches, width], to compare with `point`.
 
-        Image patches are reordered to match Daybreak's order. Return None if the shapes do not fit.
+        Image patches are reordered to match Daybreak's order, where a one-to-one match can be found. Return
+        None if the shapes do not fit.
         """
         x = point.values.flatten(1)
         rows = len(x) if self.phase == VISION else self._length
@@ -246,8 +252,9 @@ class Comparison(ForwardHook):
     def _record_errors(self, name: str, errors: Tensor, limit: float, operators: list[str]) -> None:
         """Add one step's per-token `errors` to the record of the intermediate tensor `name`.
 
-        The record keeps the worst token so far, and notes the current phase if an error exceeds `limit`.
-        `operators` names the operators that produced the tensor, for the report.
+        The record keeps the token with the largest ratio of error to limit so far, and notes the current
+        phase if an error exceeds `limit`. `operators` names the operators that produced the tensor, for the
+        report.
         """
         part = "vision" if self.phase == VISION else "text"
         point = self.point_errors.setdefault(name, PointErrors(name, part, layer_of(name), operators))

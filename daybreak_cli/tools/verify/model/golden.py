@@ -30,7 +30,7 @@ MIN_TOKENS = 16
 
 
 def layer_of(name: str) -> int | None:
-    """Return the layer index in a dotted name, such as 3 for "model.layers.3.mlp", or else None."""
+    """Return the index after "layers" or "blocks" in a dotted name (3 for "model.layers.3.mlp"), or None."""
     match = re.search(r"(?:^|\.)(?:layers|blocks)\.(\d+)(?:\.|$)", name)
     return int(match[1]) if match else None
 

@@ -97,8 +97,9 @@ class RoutingDecision:
 class ForwardHook:
     """Intercepts a backend's operators, and passes each intermediate tensor to an `on_*` method.
 
-    A subclass overrides the methods that it needs. Those methods may overwrite the tensors in place, and the
-    model continues with the new values. Before each step, the caller sets the attribute `phase` (prefill,
+    A subclass overrides the methods that it needs. The tensors are the inputs and outputs of norms, linear
+    layers and experts, and the selections of experts and keys. The methods may overwrite them in place, and
+    the model continues with the new values. Before each step, the caller sets the attribute `phase` (prefill,
     decode or vision), and sets `rows` to the slice of token positions that the step computes.
     """
 
@@ -192,10 +193,12 @@ class ForwardHook:
             self._is_inside = False
 
     def call(self, name: str, operator: Operator, arguments: Arguments) -> Any:
-        """Run the intercepted operator `name`, pass its tensors to the `on_*` methods, and return its result.
+        """Run the intercepted operator `name`, and return its result.
 
-        `operator` is the real implementation, and takes `arguments` as one dictionary. The call is also added
-        to the result's operator history, which determines the result's error tolerance.
+        The tensors of norms, linear layers, experts and the indexer are passed to the `on_*` methods, and
+        those of other operators are not. `operator` is the real implementation, and takes `arguments` as one
+        dictionary. The call is also added to the result's operator history, which determines the result's
+        error tolerance.
         """
         parameter = self.parameter_in(arguments)
         if parameter:
@@ -244,6 +247,8 @@ class ForwardHook:
         """Run `linear`, and pass its input and output to `on_point`.
 
         A fused matrix, such as QKV, is reported once for each of the checkpoint's modules that it contains.
+        Nothing is reported for a product that matches no module: one with a batched input, a transposed
+        weight, or only some of a weight's columns.
         """
         x, sources, plan = arguments["x"], matrix.sources, self._weights[id(matrix.value)][1]
         step = self._new_call("linear", self._tolerances.matrix(matrix, plan))
@@ -317,7 +322,10 @@ class ForwardHook:
         return OperatorHistory(frozenset([call]))
 
     def _merged_history(self, *values: Any) -> OperatorHistory:
-        """Return all the operator calls that have contributed rounding error to any tensor in `values`."""
+        """Return all the operator calls that have contributed rounding error to any tensor in `values`.
+
+        Unlike in `history_of`, a tensor that no backend operator produced contributes nothing.
+        """
         history = OperatorHistory()
         for x in _tensors(values):
             history |= self._histories.get(x.untyped_storage(), OperatorHistory())  # type: ignore[no-untyped-call]

@@ -26,9 +26,10 @@ def check_logits(stage: VerifyStage, under_test: ModelUnderTest, golden: Golden)
     """Compare the prefill and decode logits with the reference's, and return the error limit that was used.
 
     The limit depends on the lowest precision in the model or in the reference's logits. In float32 it applies
-    to the worst token, and otherwise to the median token. A float32 failure may come from a near-tie in the
-    selection of experts or keys, and is then measured again with the reference's selections. The first run
-    has no hook attached, so its decode steps use graph replay as a worker's do.
+    to the worst token, and otherwise to the median token. After a float32 failure, the model runs again with
+    the reference's selections of experts and keys, and that run is judged instead if a near-tie in a
+    selection explains the failure. The first run has no hook attached, so its decode steps use graph replay
+    as a worker's do.
     """
     bits = min(*map(min_bits, under_test.parts.values()), 8 * golden.points["logits"].dtype.itemsize)
     expected, logits, limit = golden.logits, under_test.run(golden.sample), LOGIT_TOLERANCES[min(bits, 32)]
@@ -61,7 +62,9 @@ def check_logits(stage: VerifyStage, under_test: ModelUnderTest, golden: Golden)
 def check_perplexity(stage: VerifyStage, under_test: ModelUnderTest, limit: float | None) -> None:
     """Check that the model's perplexity on a plain English passage is at most `limit`.
 
-    This needs no reference, so it can reveal damaged weights that the reference has read too.
+    A `limit` of None means `DEFAULT_MAX_PERPLEXITY`, or skips the check if the vocabulary is as small as a
+    test checkpoint's. The check needs no reference, so it can reveal damaged weights that the reference has
+    read too.
     """
     sample = text_sample(under_test.model, min(PASSAGE_TOKENS, under_test.model.architecture.max_positions))
     logits = under_test.run(sample)[:-1]

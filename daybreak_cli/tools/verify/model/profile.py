@@ -16,7 +16,7 @@ PASSES = 3
 class OperatorTimer(ForwardHook):
     """Sums the time and count of operator calls by phase, module and operator, over all layers.
 
-    A module name such as `q_proj (+2)` stands for a matrix that fuses two more modules.
+    A module name such as `q_proj (+2)` stands for a matrix that fuses `q_proj` with two more modules.
     """
 
     def __init__(self) -> None:
@@ -43,8 +43,9 @@ class OperatorTimer(ForwardHook):
 def profile(stage: VerifyStage, under_test: ModelUnderTest, sample: Sample) -> None:
     """Time the model's operators on the sample, and add a table for each phase to `stage`.
 
-    Each module's time is the minimum over several passes, which excludes compilation and interference from
-    other programs. Operators are called from Python here, so decode is slower than a worker's graph replay.
+    Each module's time is the minimum over several passes, to reduce the effect of compilation and of
+    interference from other programs. Operators are called from Python here, so decode is slower than a
+    worker's graph replay.
     """
     timers = [OperatorTimer() for _ in range(PASSES)]
     for timer in timers:

@@ -47,7 +47,10 @@ def text_sample(model: Model, length: int) -> Sample:
 
 
 def make_sample(model: Model, length: int) -> Sample:
-    """Return a sample with `length` tokens of text, and for a vision model an image near its end."""
+    """Return a sample with `length` tokens of text, and for a vision model an image near its end.
+
+    The image's tokens are in addition to `length`.
+    """
     text, processor = text_sample(model, length).tokens, load_image_processor(model)
     if processor is None:
         return Sample(text)

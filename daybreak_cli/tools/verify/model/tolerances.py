@@ -68,7 +68,8 @@ class Tolerances:
     def matrix(self, matrix: Matrix, plan: PackingPlan) -> float:
         """Return the relative error allowed for a matmul with `matrix`, whose quantization `plan` describes.
 
-        Weights that the checkpoint stores quantized add no error, since the reference uses the same values.
+        Weights that the checkpoint stores quantized add no quantization error, since the reference uses the
+        same values.
         """
         if (format := plan.format) is None:
             return self.operator("linear") if matrix.precision is Precision.FLOAT else self._float_tolerance
@@ -80,7 +81,7 @@ class Tolerances:
 
 
 def min_bits(loaded: LoadedModel) -> int:
-    """Return the lowest bit width to which the model rounds any weight, activation or KV cache value.
+    """Return the lowest bit width among the model's KV cache and its quantized weights and activations.
 
     Weights that are stored quantized do not count, since the reference uses the same values.
     """

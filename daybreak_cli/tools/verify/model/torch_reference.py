@@ -25,9 +25,10 @@ TORCH_REFERENCE_SOURCE = "Daybreak's reference backend, in float32"
 
 
 class GoldenRecorder(ForwardHook):
-    """Records every intermediate tensor of a run, to serve as reference values.
+    """Records the intermediate tensors of a run, to serve as reference values.
 
-    `steps` maps a tensor's name, and then the position of a step's first token, to the values in that step.
+    `steps` maps a tensor's name, and then the position of a step's first token, to the values in that step. A
+    tensor that holds only some columns of a module's output is left out.
     """
 
     def __init__(self) -> None:
@@ -63,7 +64,7 @@ class GoldenRecorder(ForwardHook):
 
 
 def run_torch_reference(settings: Settings, model: Model, sample: Sample) -> Golden:
-    """Run the test input on the reference backend in float32, and return all its activations and logits.
+    """Run the test input on the reference backend in float32, and return its activations and logits.
 
     The packed float32 weights are large and of no use to a server, so they go to a temporary cache folder.
     """

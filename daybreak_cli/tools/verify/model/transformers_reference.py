@@ -1,6 +1,7 @@
 """Computes reference activations and logits by running the model in Hugging Face transformers, in float32.
 
-transformers is given only a sanitized config and the tensors, so it never runs code from the model's folder.
+transformers builds the model from a sanitized config and the tensors, and loads any image processor with
+remote code off, so it runs no code from the model's folder.
 """
 
 import copy

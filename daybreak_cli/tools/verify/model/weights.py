@@ -29,9 +29,10 @@ MAX_MAGNITUDE_RATIO, SAMPLED_VALUES = 30, 1 << 16
 def check_weights(stage: VerifyStage, checkpoint: Checkpoint, expected: Mapping[str, str]) -> dict[str, str]:
     """Check a checkpoint's checksums and the plausibility of its values. Return each tensor's SHA-256.
 
-    `expected` maps tensor names to the SHA-256 that a `--golden` file recorded, or is empty. NaN or infinity
-    always fails. So does a huge value, a run of zeros, or a matrix with far larger values than in other
-    layers, unless checksums show that the checkpoint is intact: those three are then only noted.
+    `expected` maps tensor names to the SHA-256 that a `--golden` file recorded, or is empty. A checksum that
+    differs fails. NaN or infinity always fails. So does a huge value, a run of zeros, or a matrix with far
+    larger values than in other layers, unless checksums show that the checkpoint is intact: those three are
+    then only noted.
     """
     digests, magnitudes, non_finite, implausible = {}, {}, [], []
     for name, stored in checkpoint.tensors.items():
@@ -88,8 +89,8 @@ def check_weights(stage: VerifyStage, checkpoint: Checkpoint, expected: Mapping[
 def _has_zeros(values: Tensor, size: int) -> bool:
     """Return whether `values` seems to have a hole of `size` zero bytes, as an unwritten disk block leaves.
 
-    The test looks for an aligned run of zeros of half that size. Every hole of `size` bytes contains such a
-    run, so none is missed.
+    The test looks for an aligned run of zeros of half that size, which every such hole contains. A shorter
+    hole may therefore count too, as does a smaller tensor that is all zeros.
     """
     run = min(max(size // 2 // values.itemsize, 1), len(values))
     runs = values[: len(values) // run * run].view(-1, run)
@@ -118,7 +119,9 @@ def _out_of_scale(magnitudes: Mapping[str, float]) -> list[str]:
 def _check_files(stage: VerifyStage, checkpoint: Checkpoint) -> bool:
     """Check the weight files against their manifest or the hub's checksums, and record the result.
 
-    Return whether every file has a checksum and matches it.
+    Return whether every file has a checksum and matches it. A manifest is trusted without hashing again,
+    since fetching the weights has verified it. Nothing is recorded if a file has no checksum and no other
+    file is wrong.
     """
     if listed_hashes(checkpoint.folder):  # Fetching the weights has already verified them against it.
         return stage.check("checksums", True, f"the files are as {MANIFEST} says")
