@@ -22,8 +22,8 @@ FASTEST: dict[str, BackendName] = {"auto": "cpu", "cpu": "cpu", "cuda": "triton"
 def open_backend(settings: Settings) -> Backend:
     """Create the operator backend (cpu, triton, ascend or reference) that `--device` and `--backend` select.
 
-    A device that was named explicitly but cannot be used raises a `SetupError`. Only `--device auto` falls
-    back to the CPU.
+    With `--device auto` and no `--backend`, `resolve_device` first probes the accelerators, and may choose
+    the CPU. Raise a `SetupError` if the selected device cannot be used, or if the flags conflict.
     """
     settings = resolve_device(settings)
     name, device = settings.backend or FASTEST[settings.device], settings.device

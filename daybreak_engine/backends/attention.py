@@ -1,6 +1,6 @@
 """Implements attention, and sparse attention's top-k token selection, in plain torch for the reference.
 
-Each function handles a few query tokens at a time, which bounds the size of the score matrix.
+Query tokens are processed a few at a time, which bounds the size of the score matrix.
 """
 
 from functools import cache

@@ -57,13 +57,13 @@ class ForwardBatch:
     positions: Tensor  # [rows], consecutive within a sequence
     row_starts: Tensor  # [sequences + 1], each sequence's first row, and last the number of rows
     page_table: Tensor  # [sequences, max pages]
-    slots: Tensor  # [sequences]
+    slots: Tensor  # [sequences], each sequence's slot in the recurrent state tensors
     # The cache tensors, by their names in the `StateLayout`: [pages, heads, tokens, width] or [slots, ...].
     state: Mapping[str, Tensor]
     images: ImageRows | None = None
     extents: Extents | None = None  # A CPU copy of the sequences' bounds, refilled for every step.
     mrope_positions: Tensor | None = None  # [rows, axes], the M-RoPE positions of a model that uses them
-    # Returns a number that changes whenever the tensors are refilled.
+    # Returns a number that changes whenever the tensors are refilled. The default suits a batch used once.
     step_number: Callable[[], int] = lambda: 0
 
     def pages(self, name: str) -> Pages:

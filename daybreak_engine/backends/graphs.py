@@ -21,7 +21,8 @@ HOST_TRAFFIC = frozenset(
 class HostTraffic(TorchFunctionMode):
     """Detects host-device syncs, such as `Tensor.item`, in the code that runs inside this context manager.
 
-    `names` collects the tensor methods that synced. A step that syncs cannot be captured as a graph.
+    `names` collects the methods of `HOST_TRAFFIC` that were called, on a tensor of any device. The calls
+    still run, and other kinds of sync go unnoticed. A step that syncs cannot be captured as a graph.
     """
 
     def __init__(self) -> None:

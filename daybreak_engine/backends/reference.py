@@ -1,7 +1,7 @@
 """Defines every operator in plain torch, for any device. Other backends must match these definitions.
 
-Activations are float32 [rows, width] with one row per token, and may be column slices of wider tensors.
-Operators that work per head take [rows, heads, width] and return [rows, heads * width].
+Activations are float32 [rows, width] with one row per token, and may be column slices of wider tensors. An
+operator that is given [rows, heads, width] returns its heads flattened, as [rows, heads * width].
 """
 
 import logging
@@ -69,7 +69,7 @@ class Backend:
     # The optional features of quantized formats that this backend implements.
     format_extras: tuple[str, ...] = (ZERO_POINTS, STATIC_SCALES, COLUMN_ORDERS)
     page_tokens = BLOCK_TOKENS  # The tokens in a page. It must be a multiple of the block size.
-    # The most values that the operators can address in one paged cache tensor.
+    # The most values that the operators can address in one paged cache tensor, or None for no limit.
     largest_state: int | None = None
     # Whether decode batches are padded to a few sizes, because each captured graph is costly.
     pads_steps = False
@@ -86,7 +86,8 @@ class Backend:
     def fallbacks(self) -> list[str]:
         """List the operators that run the slow plain-torch reference code instead of this backend's kernels.
 
-        An operator that falls back only for some calls is listed with the cause in parentheses.
+        An operator that falls back only for some calls is listed with the cause in parentheses. The list is
+        empty for the reference backend itself. Subclasses leave out operators that need no kernel.
         """
         if type(self) is Backend:
             return []
@@ -96,8 +97,9 @@ class Backend:
     def fall_back(self, operator: str, cause: str) -> None:
         """Add `operator` and `cause` to `fallbacks`, and log a warning the first time that the pair is seen.
 
-        A backend calls this when its kernel cannot handle a call, and the reference code runs instead. A
-        worker's profile run uses every shape, so all fallbacks are known at start-up.
+        A backend calls this when its kernel cannot handle a call. This only keeps the record: the caller must
+        run the reference code itself. A worker's profile run exercises the model's shapes, so that fallbacks
+        are found at start-up.
         """
         if (entry := f"{operator} ({cause})") not in self._shape_fallbacks:
             self._shape_fallbacks += (entry,)
@@ -172,7 +174,10 @@ class Backend:
         return x + y * y_factor
 
     def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-        """Return the RMSNorm of `x` over its last dimension. An input with heads is normalized per head."""
+        """Return the RMSNorm of `x` over its last dimension, multiplied by `weight` unless that is None.
+
+        An input with heads is normalized per head, and returned as [tokens, heads * width].
+        """
         return F.rms_norm(x, x.shape[-1:], weight, eps).flatten(1)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -204,8 +209,10 @@ class Backend:
     ) -> tuple[Tensor, Tensor]:
         """Choose each token's experts from the router logits, and return (`topk_weights`, int32 `topk_ids`).
 
-        This covers softmax routing (`topk_softmax`) and sigmoid routing within groups (`grouped_topk`).
-        `bias` affects which experts are chosen, but not their weights. Ties go to the lower id.
+        This covers softmax routing (`topk_softmax`) and sigmoid routing within groups (`grouped_topk`). With
+        groups, experts come only from the best groups, which are ranked by the sum of their top two scores.
+        `bias` affects which experts are chosen, but not their weights. Ties go to the lower id. The weights
+        are renormalized if `routing.normalize`, and then multiplied by `routing.scale`.
         """
         weights = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
         scores = (weights if routing.sigmoid else logits) + (0 if bias is None else bias)
@@ -227,7 +234,8 @@ class Backend:
     ) -> Tensor:
         """Run each token through its top-k experts' gated MLPs, and sum the outputs with `topk_weights`.
 
-        An id of -1 in `topk_ids`, which marks an expert on another rank, is skipped.
+        `gate_up` and `down` come from `bind`, and hold one matrix for each of this rank's experts. `topk_ids`
+        indexes those matrices. An id of -1 in `topk_ids`, which marks an expert on another rank, is skipped.
         """
         out = x.new_zeros(len(x), down.outputs)
         for expert in sorted(set(topk_ids.flatten().tolist()) - {-1}):
@@ -268,7 +276,8 @@ class Backend:
     def reshape_and_cache(self, x: Tensor, pages: Pages, batch: ForwardBatch) -> None:
         """Write each token's keys, values or latents `x` to the paged KV cache, at the token's position.
 
-        Values are rounded to the cache's dtype and clamped to its range.
+        A float cache gets the values clamped to its dtype's range and rounded. An int8 cache gets them
+        quantized, with one scale for each token and head.
         """
         for sequence, rows in sequences(batch):
             scatter(pages, batch.page_table[sequence], batch.positions[rows], x[rows])
@@ -305,7 +314,11 @@ class Backend:
     def paged_attention(
         self, queries: Tensor, keys: Pages, values: Pages, batch: ForwardBatch, scale: float
     ) -> Tensor:
-        """Return causal attention over the paged KV cache, which must already hold this step's tokens."""
+        """Return causal attention over the paged KV cache, which must already hold this step's tokens.
+
+        `queries` and the result are [tokens, heads * head size]. Several consecutive query heads may share a
+        KV head. `scale` multiplies the scores before the softmax.
+        """
         outputs = []
         for sequence, rows in sequences(batch):
             positions = batch.positions[rows]
@@ -350,8 +363,9 @@ class Backend:
     ) -> Tensor:
         """Return causal MLA attention, in which every head uses the cached latents as both keys and values.
 
-        The product of the rotary parts `q_pe` and `k_pe` is added to the scores. If `topk_indices` is given,
-        each token attends only to the positions in its row of `topk_indices`.
+        `queries` is [tokens, heads, latent size]. The product of the rotary parts `q_pe` and `k_pe` is added
+        to the scores, unless they are None. If `topk_indices` is given, each token attends only to the
+        positions in its row of `topk_indices`, in which -1 is padding.
         """
         return attention.latent(queries, q_pe, latents, k_pe, batch, topk_indices, scale)[0]
 
@@ -471,8 +485,9 @@ class Backend:
     def indexer_topk_with_scores(self, index: IndexerInputs, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
         """Select sparse attention's top-k positions as `indexer_topk` does, and also return their scores.
 
-        The result is (positions, scores). The scores are [tokens, index.count], padded with -inf. Decode
-        context parallelism needs them to merge the ranks' selections.
+        The result is (positions, scores). The scores are [tokens, index.count]: one for each selected key, in
+        order of position, padded with -inf. Decode context parallelism needs them to merge the ranks'
+        selections.
         """
         self._context_parallel_falls_back("indexer_topk")
         return attention.indexer_topk(
@@ -495,7 +510,7 @@ class Backend:
         eps: float,
         consumer_weight: Any = None,
     ) -> tuple[Tensor, Tensor]:
-        """Add `y * y_factor` to the residual `x`, and return (the new residual, the normalized residual).
+        """Return (the new residual `x + y * y_factor`, that residual normalized). `x` is not modified.
 
         Without `bias` the norm is RMSNorm, as in vLLM's `fused_add_rms_norm`. With `bias` it is LayerNorm.
         `consumer_weight` is the weight of the matmul that will read the normalized output. Given that weight,

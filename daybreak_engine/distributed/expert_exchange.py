@@ -44,9 +44,10 @@ class ExpertExchange:
     def start(self, number: int, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Callable[[], Tensor]:
         """Start sending the tokens `x` to the replicas that hold their experts in MoE layer `number`.
 
-        Return a function that runs the local experts, waits for the other replicas, and returns each token's
-        combined expert output. A token is sent to a replica only once, even if that replica holds several of
-        the token's experts.
+        This first blocks until no replica is at an earlier MoE layer, and meanwhile runs this rank's experts
+        of those layers for the other replicas. Return a function that runs the local experts, waits for the
+        other replicas, and returns each token's combined expert output. A token is sent to a replica only
+        once, even if that replica holds several of the token's experts.
         """
         rows = [
             ((topk_ids >= held.start) & (topk_ids < held.stop)).any(1).nonzero()[:, 0]
@@ -67,8 +68,7 @@ class ExpertExchange:
         return finish
 
     def assist(self) -> None:
-        """Run this rank's experts on the other replicas' tokens, until all replicas have finished their
-        steps.
+        """Run this rank's experts on the other replicas' tokens, until every replica has finished its step.
 
         A rank calls this when it has no more tokens of its own in the current step.
         """

@@ -17,11 +17,11 @@ SLOT_ITEM_BYTES = 4
 
 @dataclass(frozen=True)
 class HeadShard:
-    """Says which heads of one KV cache or recurrent state tensor a rank holds: the range `held`, of `heads`.
+    """Says which heads of one KV cache or recurrent state tensor a rank holds.
 
-    `axis` is the sharded dimension of a recurrent state. That dimension may consist of several sections that
-    each cover all the heads, such as a convolution's queries, keys and values. `runs` has the sections'
-    relative widths.
+    `heads` is the total number of heads, and `held` is the rank's range of them. `axis` is the sharded
+    dimension of a recurrent state. That dimension may consist of several sections that each cover all the
+    heads, such as a convolution's queries, keys and values. `runs` has the sections' relative widths.
     """
 
     heads: int
@@ -35,7 +35,8 @@ class StateShard:
     """Describes one rank's shard of the KV cache and the recurrent state.
 
     `layout` has the shard's tensor shapes. `block_spans` are the shard's byte ranges within a serialized KV
-    block of the whole model, and `slot_spans` are those within a serialized recurrent state.
+    block of the whole model, for a block of one token, and `slot_spans` are those within a serialized
+    recurrent state.
     """
 
     layout: StateLayout
@@ -53,7 +54,8 @@ def shard_state(
 
     `layers` are the layers of the rank's pipeline stage, or None for all. `cuts` maps the name of each tensor
     that is sharded by heads to the rank's heads, and the rank holds any other tensor of its layers in full.
-    `token_bytes` returns a KV cache tensor's bytes per token.
+    `token_bytes` returns a KV cache tensor's bytes per token. If the rank holds no KV cache tensor, the
+    layout gets a small dummy one.
     """
 
     def cut_of(name: str) -> HeadShard | None:

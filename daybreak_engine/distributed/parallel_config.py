@@ -95,7 +95,10 @@ class ParallelConfig:
 
 
 def check_hosts(settings: Settings) -> None:
-    """Raise SetupError if the flags for a multi-host worker, such as --nnodes, are incomplete or conflict."""
+    """Raise SetupError if the flags for a multi-host worker, such as --nnodes, are incomplete or conflict.
+
+    Inconsistent parallel sizes raise it too, as in `ParallelConfig.of`.
+    """
     if ParallelConfig.of(settings).nnodes == 1:
         if (settings.master_addr, settings.master_port) != (Settings.master_addr, Settings.master_port):
             raise SetupError(

@@ -51,7 +51,8 @@ class Placement:
         """Return (this rank's shard index, number of shards) for one kind of sharded dimension.
 
         `among` is the kind: "tensor" for ordinary tensor parallelism, "kv" for KV heads, "experts" for whole
-        experts under expert parallelism, or "expert slices" for the channels within each expert.
+        experts under expert parallelism, or "expert slices" for the channels within each expert. The result
+        is (0, 1) for "experts" without expert parallelism, and for "expert slices" with it.
         """
         index, size = self.tensor.rank_in_group, self.tensor.size
         if among == "kv":
@@ -72,8 +73,9 @@ class ShardedDimension:
     count: int
     what: str
     among: Among = "tensor"
-    # If set, shards may be unequal. They are multiples of the first of these units that leaves no rank empty.
-    # Otherwise the dimension must divide evenly.
+    # If set, shards may be unequal. They are multiples of the first of these units that leaves no rank empty,
+    # and the last shard also takes any remainder. If empty, the dimension must divide evenly, except that KV
+    # heads may instead be replicated evenly.
     units: tuple[int, ...] = ()
 
     def allows(self, ranks: int) -> bool:
@@ -83,7 +85,11 @@ class ShardedDimension:
         return self.count % ranks == 0 or (self.among == "kv" and ranks % self.count == 0)
 
     def shards(self, ranks: int) -> list[range]:
-        """Return the range of the dimension that each of this many ranks holds."""
+        """Return the range of the dimension that each of this many ranks holds.
+
+        With more ranks than `count`, each rank holds one item, and several ranks hold the same one. This does
+        not check that `allows(ranks)` is true.
+        """
         if ranks > self.count:  # Each KV head is replicated on several ranks.
             return [range(first := rank * self.count // ranks, first + 1) for rank in range(ranks)]
         unit = self._unit(ranks) or 1

@@ -56,7 +56,9 @@ def claim_device(settings: Settings, ranks: range, rank: int) -> None:
 def use_interface_of(host: str) -> None:
     """Make gloo, NCCL and HCCL use the network interface that has the address `host`.
 
-    By default they go by the host name, which often leads to another network or to none.
+    By default they go by the host name, which often leads to another network or to none. This sets their
+    `*_SOCKET_IFNAME` environment variables, except those that are already set. It does nothing if no
+    interface has that address.
     """
     for name, addresses in psutil.net_if_addrs().items():
         if any(address.address.partition("%")[0] == host for address in addresses):
@@ -68,7 +70,8 @@ def open_store(host: str, port: int, size: int, listener: socket.socket | None) 
     """Connect to torch.distributed's TCPStore, or host the store on the socket `listener` if one is given.
 
     `size` is the world size. Rank 0 passes a socket that it has already bound, because a socket that torch
-    opened by itself would listen on every address.
+    opened by itself would listen on every address. The store takes over that socket, and `listener` is left
+    detached.
     """
     descriptor = listener.detach() if listener else None
     return TCPStore(
@@ -98,7 +101,7 @@ def await_loading(store: TCPStore, config: ParallelConfig, rank: int) -> None:
     """Announce through `store` that this rank has loaded its weights, and wait until every rank has.
 
     A collective cannot serve as this barrier: another host may need hours to quantize and pack its weights,
-    and the collective would time out.
+    and the collective would time out. This wait times out only after `LOADING_TIMEOUT`.
     """
     store.set(f"loaded/{rank}", "")
     store.wait([f"loaded/{other}" for other in range(config.world_size)], LOADING_TIMEOUT)
@@ -115,7 +118,8 @@ def place(
     """Create the process groups of `rank`, and return them with the range of layers that the rank holds.
 
     `depth` is the model's number of layers. `new_group` creates a process group from a list of ranks, and
-    `waiting` accumulates the time that the groups' collectives spend waiting.
+    `waiting` accumulates the time that the groups' collectives spend waiting. Creating a group is a
+    collective, so every rank must call this function.
     """
 
     def group(key: Callable[[RankCoordinates], Hashable]) -> GroupCoordinator:

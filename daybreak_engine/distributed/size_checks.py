@@ -13,7 +13,11 @@ MAX_PARALLEL_SIZE = 256
 def check_parallel_sizes(
     config: ParallelConfig, divisions: Collection[ShardedDimension], layers: int
 ) -> None:
-    """Raise SetupError unless the parallel sizes can shard a model's dimensions and its layers."""
+    """Raise SetupError unless the parallel sizes can shard a model's dimensions and its layers.
+
+    `divisions` are the dimensions that the model shards, and `layers` is its number of layers. Expert
+    parallelism for a model without experts is rejected too.
+    """
     if config.pp_size > layers:
         raise SetupError(
             f"--pipeline-parallel-size is {config.pp_size}, but the model has {layers} layers. "

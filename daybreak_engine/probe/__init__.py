@@ -50,7 +50,8 @@ def check_operators(
 
     `part` selects the text model or the vision encoder, and `parameters` describes that part's weights. This
     does nothing on the CPU or for the reference backend. Call it before weights are packed, because a
-    fallback can change their layout.
+    fallback can change their layout. Raise a `SetupError` if KV cache copies fail, or if the reference code
+    fails on the device too.
     """
     if ops.accelerator is None or type(ops) is Backend:
         return
@@ -92,7 +93,9 @@ def switch_off_failures(ops: Backend, numerics: Numerics, cases: Sequence[Case])
 def switch_off(ops: Backend, operator: str) -> None:
     """Make the backend `ops` run the plain-torch reference code for `operator` instead of its own kernel.
 
-    Fused operators that include `operator`, and operators that share its weight layout, are switched too.
+    The switch is recorded in `ops.fallbacks`. Fused operators that depend on `operator` are switched too.
+    `linear` and `fused_experts` switch together, and take `pack` and `bind` with them, so weights that were
+    bound earlier become unusable.
     """
     names = [operator]
     ops.fall_back(operator, "failed its probe")

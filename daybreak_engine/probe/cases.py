@@ -33,7 +33,11 @@ EXACT_TOLERANCE = 1e-12
 
 @dataclass(frozen=True)
 class Case:
-    """Describes one test call of an operator, and how to compare its results with the reference's."""
+    """Describes one test call of an operator, and how to compare its results with the reference's.
+
+    `operator` is the name of a `Backend` method, and `variant` labels the case in reports. `build` creates
+    the arguments, and returns a function that makes the call.
+    """
 
     operator: str
     variant: str
@@ -202,8 +206,8 @@ def latent_attention(
 ) -> Call:  # fmt: skip
     """Build a test call of MLA attention, which is dense, or sparse over `top_k` positions per token.
 
-    The sparse positions are random. If `indexed`, the call tests `Backend.indexed_attention` instead, which
-    selects the positions with the indexer.
+    A `top_k` of 0 means dense. The sparse positions are random. If `indexed`, the call tests
+    `Backend.indexed_attention` instead, which selects the positions with the indexer.
     """
     k_pe_states = [PagedState("k_pe", 1, rope_size, stays_float=True)] if has_k_pe else []
     index_keys = PagedState("index", 1, index_size, True, stays_float=True)

@@ -44,15 +44,15 @@ PREFILL = Shape("prefill", (range(19), range(282, 293), range(127, 128)), 70)
 class Result:
     """Holds the outcome of comparing a backend's operator with the reference, for one test case and batch.
 
-    `error` is the largest relative L2 error of any output row. The test passes if `error` is within
-    `tolerance` and there was no exception.
+    `error` is the largest relative L2 error of any output row, or infinity if the backend raised. The test
+    passes if `error` is within `tolerance` and there was no exception.
     """
 
     error: float
     tolerance: float
     exception: str | None = None
     fallback: str | None = None  # Set if the backend left the call to the reference.
-    seconds: float | None = None
+    seconds: float | None = None  # The median time of one call, or None if it was not timed.
 
     @property
     def fault(self) -> str | None:
@@ -74,8 +74,8 @@ def run_case(ops: Backend, numerics: Numerics, case: Case, shape: Shape, timed: 
     """Run the test `case` on the backend `ops` and on the CPU reference, and return how far they differ.
 
     `ops.prepare(numerics)` must have been called. The case runs on a copy of `ops`, so any fallback that the
-    case causes is not recorded in `ops`. An exception from the backend is returned in the result. If `timed`,
-    the result also has the operator's run time.
+    case causes is not recorded in `ops`. An exception from `ops` is described in the result, but one from the
+    CPU reference is raised. If `timed`, the result also has the operator's run time.
     """
     oracle, candidate, tolerance = Backend(torch.device("cpu")), copy.copy(ops), _tolerance(case, numerics)
     oracle.page_tokens = ops.page_tokens
@@ -97,7 +97,8 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     """Return the largest relative L2 error between a row of `actual` and the same row of `expected`.
 
     Each error is divided by the expected row's norm, or by a tenth of the mean row norm if that is larger, so
-    that rows near zero do not dominate.
+    that rows near zero do not dominate. A NaN counts as an infinite error. Raise ValueError if the shapes
+    differ.
     """
     if actual.shape != expected.shape:
         raise ValueError(f"the result is {list(actual.shape)}, not {list(expected.shape)}")
@@ -122,7 +123,7 @@ def _results(case: Case, call: Call) -> list[Tensor]:
 
 
 def _time(ops: Backend, call: Call) -> float:
-    """Return the median seconds of `call`, including Python's overhead and waiting for the device."""
+    """Repeat `call` for `TIMING_SECONDS`, and return its median seconds, including the device's sync."""
     seconds: list[float] = []
     while sum(seconds) < TIMING_SECONDS:
         start = time.perf_counter()
@@ -135,7 +136,7 @@ def _time(ops: Backend, call: Call) -> float:
 
 @contextmanager
 def _no_fallback_warnings() -> Iterator[None]:
-    """Silence the backend's warnings about falling back to the reference code, while a test case runs.
+    """Silence the warnings about reference fallbacks and disabled graph capture, while a test case runs.
 
     Such a warning would describe the test's shapes rather than the model's, and so mislead the user.
     """

@@ -20,7 +20,9 @@ OPERATORS = ("add", "rms_norm", "pools")
 def probe_device(settings: Settings) -> None:
     """Open the device in `settings`, test a few kernels and KV cache copies, and raise if it is unusable.
 
-    The results are compared with the reference on the CPU. The error is a `SetupError`.
+    The results are compared with the reference on the CPU. A `SetupError` is raised if the device cannot be
+    opened, if the copies fail, or if an operator fails in plain torch too. A kernel that fails where plain
+    torch works is only logged.
     """
     numerics = Numerics("none", None, torch.bfloat16)
     try:

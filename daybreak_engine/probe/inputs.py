@@ -32,7 +32,10 @@ class Inputs:
         self._generator = torch.Generator().manual_seed(0)
 
     def normal(self, *shape: int, scale: float = 1.0) -> Tensor:
-        """Return normal random values that are exact in bfloat16, so that a cast to 16 bits adds no error."""
+        """Return float32 normal random values, with standard deviation `scale`, that are exact in bfloat16.
+
+        A backend's cast to 16 bits then adds next to no error of its own.
+        """
         return (self._randn(*shape) * scale).bfloat16().float().to(self.ops.device)
 
     def distinct(self, *shape: int) -> Tensor:
@@ -47,7 +50,10 @@ class Inputs:
         return self.normal(rows, *shape[:-1], shape[-1] + 32, scale=scale)[..., 16:-16]
 
     def choices(self, rows: int, count: int, among: int) -> Tensor:
-        """Return int32 [rows, count] random integers below `among`, which are distinct within each row."""
+        """Return int32 [rows, count] random integers below `among`, which are distinct within each row.
+
+        If `among` is less than `count`, the result has only `among` columns.
+        """
         return self._randn(rows, among).argsort(1)[:, :count].int().contiguous().to(self.ops.device)
 
     def weight(
@@ -76,10 +82,11 @@ class Inputs:
         return self.ops.bind(PackedMatrices(stacks, format, outputs, inputs, precision is Precision.FLOAT))
 
     def batch(self, *states: PagedState | SlotState) -> ForwardBatch:
-        """Allocate the cache tensors in `states` with random contents, and return a `ForwardBatch` on them.
+        """Allocate a cache tensor with random contents for each of `states`, and return a batch on them.
 
         The batch covers the token positions in `self.spans`. The sequences' pages and state slots are out of
-        order. Each sequence has spare pages, so that `refill` can advance the sequence.
+        order. Each sequence has spare pages, so that `refill` can advance the sequence. The allocation is
+        kept in `self.pools`.
         """
         ops, sequences = self.ops, len(self.spans)
         longest = max(span.stop + len(span) for span in self.spans) // ops.page_tokens + 2

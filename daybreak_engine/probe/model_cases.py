@@ -1,7 +1,8 @@
 """Selects the operator test cases that are run at start-up for a given model.
 
-Where a size decides which code path an operator takes, the case uses the model's own size. Head counts are
-those of the whole model, not of one rank's shard.
+Sizes can decide which code path a kernel takes, so the cases for attention layers and for the largest matmuls
+use the model's own sizes. The other cases keep the fixed sizes of `CASES`. Head counts are those of the whole
+model, not of one rank's shard.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,9 +23,10 @@ NARROW = 64
 
 
 def cases_for(model: Model, part: Part, parameters: Sequence[Parameter]) -> list[Case]:
-    """Return the operator test cases that cover the text or vision `part` of `model`, at the model's sizes.
+    """Return the operator test cases that cover the text or vision `part` of `model`.
 
-    `parameters` describes that part's weights. The cases are ordered by operator, as in `CASES`.
+    `parameters` describes that part's weights. The cases for attention layers and for the largest matmuls use
+    the model's sizes, and the others have fixed sizes. The cases are ordered by operator, as in `CASES`.
     """
     state, features = model.architecture.state, {"vision"}
     matrices = [parameter for parameter in parameters if isinstance(parameter, Matrix)]
@@ -45,7 +47,8 @@ def cases_for(model: Model, part: Part, parameters: Sequence[Parameter]) -> list
 def _largest_matmuls(matrices: Sequence[Matrix]) -> Iterator[Case]:
     """Yield two matmul test cases: one at the model's largest output size, and one at its largest input size.
 
-    Expert matrices, and matrices that must stay in float such as routers, are not considered.
+    Stacks of per-expert or per-head matrices, and matrices that must stay in float such as routers, are not
+    considered. If that leaves no matrix, yield nothing.
     """
     plain = [m for m in matrices if len(m.experts) == 1 and m.precision is not Precision.FLOAT]
     if plain:
@@ -139,8 +142,9 @@ def _indexer(spec: Indexer) -> Iterator[Case]:
     """Yield the test cases for sparse attention's indexer, which selects the top-k tokens to attend to.
 
     The first case checks the ranking. It uses many heads, because scores often tie with few heads, and a
-    small top-k, because a large one would select every key. The other cases use the model's own top-k and key
-    pooling.
+    small top-k, because a large one would select every key. A second case uses the model's own top-k, if that
+    is large enough to select every key of the test batch. A last case tests key pooling, if the model pools
+    keys.
     """
     indexer_topk = partial(cases.indexer_topk, pool=spec.pool, size=spec.head_size)
     ranking = partial(indexer_topk, heads=max(spec.heads, 32), count=128 if spec.pool == 1 else 48)

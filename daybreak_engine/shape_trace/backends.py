@@ -91,10 +91,11 @@ class Coverage:
 def coverage(
     traits: BackendTraits, numerics: Numerics, operator: str, calls: Iterable[Callable[[Any], Any]]
 ) -> Coverage:
-    """Return whether the backend that `traits` describes has its own kernel for a model's `operator` calls.
+    """Return how the backend that `traits` describes would run a model's calls of `operator`.
 
     Each of `calls` is a function that repeats one of the model's calls of the operator on a given backend.
-    They are used only for Ascend, whose kernels support only some shapes and dtypes.
+    They are used only for Ascend, whose kernels support only some shapes and dtypes. There, one unsupported
+    call is enough to make the result "reference".
     """
     if operator in traits.overrides:
         if traits.name != "ascend":
@@ -143,8 +144,7 @@ class _DryAscend(AscendBackend):
         raise _DryRunStopped(cause)
 
     def linear(self, x: Any, weight: Any, bias: Any = None) -> Any:
-        """Check whether Ascend's matmul kernels support the shape and format of `weight`, without
-        multiplying.
+        """Raise `_DryRunStopped` with the cause if Ascend's matmuls do not support `weight`.
 
         The backend makes that check in `bind`, so this passes `bind` an empty matrix of the same description.
         """

@@ -18,7 +18,8 @@ class DeclaredWeight:
 
     parameter: Parameter
     part: Part
-    layer_index: int | None  # None after the last decoder layer, and in the vision encoder.
+    # The embedding table has 0. None after the last decoder layer, and in the vision encoder.
+    layer_index: int | None
     experts: int = 0  # For a routed expert's weight, the number of experts in its layer. Otherwise 0.
 
 
@@ -53,7 +54,8 @@ class TraceScope(WeightScope):
 def count_parameters(declared: Iterable[DeclaredWeight], top_k: int | None = None) -> int:
     """Return the number of parameters in the checkpoint tensors behind the declared weights.
 
-    A tied tensor counts once. With `top_k`, each MoE layer counts only that many of its routed experts.
+    Each tensor counts once and in full, even if it is tied or the rank holds only a slice of it. With
+    `top_k`, each MoE layer counts only that many of its routed experts.
     """
     sizes = {
         source.name: math.prod(source.shape) * ((top_k or each.experts) if each.experts else 1)

@@ -51,13 +51,17 @@ class PackingEstimator:
         self._float_bytes = numerics.float_dtype.itemsize if numerics.float_dtype else self._stored_bytes
 
     def bytes(self, declared: DeclaredWeight) -> int:
-        """Return the bytes that a weight takes in device memory. For routed experts, count one expert."""
+        """Predict the bytes that a weight takes in device memory. For routed experts, count one expert."""
         if isinstance(array := declared.parameter, Array):
             return math.prod(concatenated_shape(array.sources)) * (self._float_bytes if array.is_table else 4)
         return self.weight(declared).bytes
 
     def checkpoint_bytes(self, declarations: Iterable[DeclaredWeight]) -> int:
-        """Return the size on disk of the checkpoint tensors behind these weights, with all experts."""
+        """Estimate the size on disk of the checkpoint tensors behind these weights, with all experts.
+
+        The estimate comes from the config, and reads no weight file. Each tensor counts once and in full,
+        even if the rank holds only a slice of it.
+        """
         sizes = {}
         for declared in declarations:
             for source in declared.parameter.sources:

@@ -73,7 +73,8 @@ class RankTrace:
     ) -> None:
         """Build the shard of the last tensor-parallel rank, which is the largest if a split is uneven.
 
-        `tensor` and `context` are the tensor parallel and decode context parallel sizes.
+        `tensor` and `context` are the tensor parallel and decode context parallel sizes. Raise a `SetupError`
+        if a weight has a dimension above `MAX_SIDE`.
         """
         self.model, self.packing, self.tracer = model, packing, ShapeTracer(packing.traits.page_tokens)
         self._placement = Placement(
@@ -113,9 +114,7 @@ class RankTrace:
         transfer_bytes: list[int] = []
 
         def traced(number: int, layer: DecoderLayer) -> DecoderLayer:
-            """Return a copy of `layer` that records its operator calls and output size under the index
-            `number`.
-            """
+            """Return a copy of `layer` that records its operator calls and output size as layer `number`."""
             indices_bytes = 0
 
             def forward_attention(residual: Residual, context: ForwardContext) -> Residual:

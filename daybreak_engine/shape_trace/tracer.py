@@ -34,7 +34,8 @@ def zeros(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
 class ShapeTracer(Backend):
     """Acts as a backend whose operators return zeros, and records the cost of every operator call.
 
-    It also tracks the peak total size of the activations that are alive at once.
+    `peak_bytes` tracks the peak total size of the operators' results that are alive at once. Tensors that the
+    model creates with plain torch calls are not counted.
     """
 
     def __init__(self, page_tokens: int) -> None:
@@ -144,8 +145,9 @@ def _shape_key(value: Any) -> Hashable:
 class TracedGroup(GroupCoordinator):
     """Stands in for a process group during tracing. Its collectives do not communicate.
 
-    Each collective returns a result of the right shape, and records the bytes that one rank would send with a
-    ring algorithm.
+    All-gather, all-reduce and `all_to_all` return a result of the right shape, and record in `tracer` the
+    bytes that one rank would send with a ring algorithm. `send`, `receive` and `start_all_to_all` are not
+    supported.
     """
 
     tracer: ShapeTracer

@@ -37,7 +37,7 @@ class Work(NamedTuple):
     # The cost of each token that a row attends to. Sparse attention reads at most `max_keys` tokens.
     key_products: float = 0
     key_bytes: float = 0
-    max_keys: int | None = None
+    max_keys: int | None = None  # None means the whole context.
     slot_bytes: int = 0  # Recurrent state read and written, per sequence.
     link_bytes: float = 0  # Sent to the other tensor-parallel ranks.
 

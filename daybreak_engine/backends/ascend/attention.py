@@ -136,8 +136,8 @@ def latent(
 ) -> Tensor:
     """Return MLA attention in its absorbed form: sparse if `topk_indices` is given, and otherwise dense.
 
-    The operators need a power-of-two number of heads, and the rotary parts `q_pe` and `k_pe`. Missing heads
-    and rotary parts are filled with zeros.
+    The result is [tokens, heads, latent size]. The operators need a power-of-two number of heads, and the
+    rotary parts `q_pe` and `k_pe`. Missing heads and rotary parts are filled with zeros.
     """
     (rows, heads, _), dtype = queries.shape, latents.dtype
     if q_pe is None or k_pe is None:

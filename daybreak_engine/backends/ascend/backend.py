@@ -1,7 +1,9 @@
-"""Implements the Ascend NPU backend by mapping each model operator to torch_npu's fused operators.
+"""Implements the Ascend NPU backend by mapping most model operators to torch_npu's fused operators.
 
 A call whose shapes or dtypes torch_npu does not support runs the plain-torch reference code instead.
-Activations stay in float32 between operators. Matmuls and attention run in the KV cache's dtype.
+Activations stay in float32 between operators. Attention runs in the KV cache's dtype. A float weight is
+multiplied in its own dtype, or in float32 for a router or a gate. Quantized matmuls use float16 if that is
+the KV cache's dtype, and otherwise bfloat16.
 """
 
 import math

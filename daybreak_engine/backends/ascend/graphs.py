@@ -31,7 +31,8 @@ class NpuGraphs(GraphCapturer):
 
         A graph holds one attention call per layer. Whenever the batch is too large for one call, the returned
         function runs the step eagerly. If the batch was too large at capture time, a later run retries the
-        capture.
+        capture. The step always runs eagerly if it has draft tokens, or if capture is disabled before it gets
+        a graph. A host-device sync in the step, or a failed capture, disables all later captures.
         """
         replay: Callable[[], bool] | None = None
 
@@ -46,11 +47,12 @@ class NpuGraphs(GraphCapturer):
         return run
 
     def _run_and_capture(self, step: StepFunction) -> Callable[[], bool] | None:
-        """Run `step` eagerly, then capture it. Return a replay function, or None if nothing was captured.
+        """Run `step` eagerly, then capture it. Return a replay function, or None if that fails or is put off.
 
         The replay function returns False if the graph does not fit the current batch, and the caller must
-        then run the step eagerly. The eager run before the capture creates the cached constants and loads the
-        kernels, which must not happen during a capture.
+        then run the step eagerly. A step with draft tokens is not captured, and its function always returns
+        False. Capture is put off while the batch is too large for one attention call. The eager run before
+        the capture creates the cached constants and loads the kernels, which must not happen in a capture.
         """
         with HostTraffic() as traffic:
             metadata = step()

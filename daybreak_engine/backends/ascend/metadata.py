@@ -126,7 +126,8 @@ class StepMetadata:
     def is_one_call(self) -> bool:
         """Return whether the decode batch, at its current lengths, fits in one attention call per layer.
 
-        A captured graph can be replayed only if the batch fits.
+        A captured graph can be replayed only if the batch fits. The limits are those that `calls` has been
+        given so far, so the result is True if it has not been called.
         """
         lengths = extents(self.batch).lengths
         needed = (-(-lengths // PAGE_TOKENS)).sum()

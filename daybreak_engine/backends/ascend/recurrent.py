@@ -92,7 +92,8 @@ def chunked(
 ) -> tuple[Tensor, Tensor]:
     """Run the gated delta rule over a prefill in chunks of tokens, and return (outputs, new recurrent state).
 
-    The inputs are [sequences, heads, tokens, ...].
+    The inputs and outputs are [sequences, heads, tokens, ...]. `state` is [sequences, heads, key size, value
+    size], and is not modified. The new state has its first two dimensions merged.
 
     The value that a token writes to the state depends linearly on the earlier tokens' writes. That linear
     system is solved for all chunks at once with matmuls, so only the state passes from chunk to chunk.

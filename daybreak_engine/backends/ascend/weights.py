@@ -83,6 +83,7 @@ class Weight(ABC):
 
         If the weight has one matrix per expert or head, the rows of `x` are sorted by matrix, and `counts`
         gives the number of rows for each matrix. Results for rows beyond the sum of `counts` are undefined.
+        For a single matrix, `counts` may be None.
         """
 
     def _grouped(self, x: Tensor, values: Tensor, counts: Tensor | None, **operands: Tensor) -> Tensor:

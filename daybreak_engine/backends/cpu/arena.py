@@ -15,9 +15,10 @@ CACHE_LINE = 64
 class Arena:
     """Allocates tensors from free lists of buffers whose sizes are powers of two.
 
-    A buffer is reused as soon as its tensor is garbage-collected, and is never returned to the system. So
-    results stay in the processor's cache, and the addresses in a captured graph stay valid. All graphs share
-    the buffers, so replaying one graph may overwrite any tensor that came from the arena.
+    A buffer can be reused as soon as its tensor and all views of it are garbage-collected, and is not
+    returned to the system while the arena lives. So results stay in the processor's cache, and the addresses
+    in a captured graph stay valid. All graphs share the buffers, so replaying one graph may overwrite any
+    tensor that came from the arena.
     """
 
     def __init__(self) -> None:

@@ -39,12 +39,12 @@ def _native_gating(gating: Gating) -> _native.Gating:
 
 
 class CpuBackend(Backend):
-    """Implements every operator with batch-invariant C++ kernels, on a pool of `threads` threads.
+    """Implements the operators with batch-invariant C++ kernels, on a pool of `threads` threads.
 
-    Each method allocates its result from an `Arena` and passes it to the C++ extension to fill. `Backend`
-    documents the operators. `instruction_set` selects the kernels, and "auto" means the fastest that the
-    processor supports. If `latent_dir` is given, the MLA latent cache of sparse attention layers is kept in a
-    memory-mapped file in that directory.
+    An operator's result is allocated from an `Arena`, and filled by the C++ extension. `Backend` documents
+    the operators. `instruction_set` selects the kernels, and "auto" means the fastest that the processor
+    supports. An unsupported one raises a `SetupError`. If `latent_dir` is given, the MLA latent cache of
+    sparse attention layers is kept in a memory-mapped file in that directory.
     """
 
     name = "cpu"

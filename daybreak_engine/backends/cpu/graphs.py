@@ -49,7 +49,8 @@ class CapturedGraph:
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """Run `step` once while capturing it, and return a function that replays it.
 
-        If the step runs a torch operation outside `in_torch`, log a warning and return `step` itself.
+        If the step runs a torch operation other than a view outside `in_torch`, return `step` itself, and log
+        a warning the first time that those operations are seen.
         """
         self._start_native_graph()
         try:

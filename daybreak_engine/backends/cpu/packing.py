@@ -33,7 +33,8 @@ def pack(matrix: Tensor | QuantizedMatrix, gated: bool) -> dict[str, Tensor]:
 
     "panels" holds the weights, with one row for each panel (a tile of 16 output channels). An 8-bit matrix
     also has "scales", and a matrix whose columns are permuted has "order". If `gated`, the matrix is an
-    expert's gate projection stacked on its up projection.
+    expert's gate projection stacked on its up projection. A `SetupError` is then raised unless each
+    projection fills whole panels.
     """
     if isinstance(matrix, Tensor):
         return {"panels": _panels(matrix, gated).transpose(1, 2).flatten(1)}
@@ -95,7 +96,8 @@ def _panels(rows: Tensor, gated: bool) -> Tensor:
     """Split a weight matrix into panels of 16 output channels, as a zero-padded [panels, 16, width] tensor.
 
     If `gated`, the first half of `rows` is a gate projection and the second half is an up projection, and
-    their panels are interleaved.
+    their panels are interleaved. The halves are not padded: raise a `SetupError` unless each fills whole
+    panels.
     """
     if not gated:
         return torch.unflatten(F.pad(rows, (0, 0, 0, -len(rows) % PANEL)), 0, (-1, PANEL))

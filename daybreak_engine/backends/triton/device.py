@@ -46,7 +46,10 @@ def find_gpu() -> torch.device:
 
 
 def open_triton() -> Backend:
-    """Open the backend on the current GPU, or on the CPU if Triton's interpreter is on."""
+    """Open the backend on the current GPU, or on the CPU if Triton's interpreter is on.
+
+    Raise a `SetupError` if there is no GPU of Ampere or later, or if Triton is missing or cannot start.
+    """
     device = torch.device("cpu") if is_interpreted() else find_gpu()
     if device.type == "cuda" and (found := torch.cuda.get_device_capability(device)) < MIN_CAPABILITY:
         raise _setup_error(

@@ -24,7 +24,8 @@ class CudaGraphs(GraphCapturer):
         """Run `step` eagerly, then capture it. Return the graph's replay, or `step` if it cannot be captured.
 
         The eager run compiles the kernels. The capture executes nothing, so the KV cache and recurrent state
-        are updated only once.
+        are updated only once. A host-device sync in the step, or a failed capture, also disables all later
+        captures.
         """
         with HostTraffic() as traffic:
             step()

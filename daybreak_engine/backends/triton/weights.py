@@ -36,9 +36,9 @@ class Weight:
     """
 
     codes: Tensor  # [matrices, outputs, inputs], or [matrices, outputs, inputs / 8] int32 words for 4 bits
-    scales: Tensor | None  # [matrices, outputs]
-    group_scales: Tensor | None  # [matrices, groups, outputs]
-    zeros: Tensor | None  # [matrices, groups, outputs]
+    scales: Tensor | None  # [matrices, outputs], or None for a float weight
+    group_scales: Tensor | None  # [matrices, groups, outputs], or None unless the weight is 4-bit
+    zeros: Tensor | None  # [matrices, groups, outputs], or None without zero points
     fp4: bool
     input_format: InputFormat
 

@@ -166,7 +166,8 @@ def quantize_inputs(
     """Quantize the activations `x` for a matmul, with one scale per token, or per head if `x` has heads.
 
     If `up` is given, the kernel first computes the gated activation `glu(x, up, gating)`, and quantizes that.
-    If `topk_ids` is given, `x` has one row per (token, expert) pair, and rows whose id is -1 are skipped.
+    If `topk_ids` is given, `x` has one row per (token, expert) pair, and rows whose id is -1 are left
+    uninitialized in the result.
     """
     vectors, width, padded = x.shape[:-1].numel(), x.shape[-1], padded_inputs(x.shape[-1])
     out, (rows, columns, warps) = _allocate(x, vectors, input_format), row_tile(padded)

@@ -167,6 +167,10 @@ def attend(
 
     For MLA, `values` is None and `keys` holds the latents, which serve as both keys and values. If
     `topk_indices` is given, each token attends only to the positions in its row of `topk_indices`.
+
+    The result is float32 [tokens, heads * value width]. The dot products run in the dtype of `keys`.
+    `kv_dtype` matters only for an int8 cache, which is multiplied in float32 if `kv_dtype` is float32, and
+    otherwise in bfloat16.
     """
     if isinstance(keys, Int8Pages):  # A softmax weight times a scale could underflow in float16.
         dtype = torch.float32 if kv_dtype == torch.float32 else torch.bfloat16

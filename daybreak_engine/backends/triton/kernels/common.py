@@ -36,7 +36,8 @@ class GpuProperties:
     def stages(self, stage_bytes: int, other_bytes: int, maximum: int) -> int:
         """Return how many software pipeline stages, from 1 to `maximum`, fit in a program's shared memory.
 
-        Each stage needs `stage_bytes`, and the kernel needs `other_bytes` for everything else.
+        Each stage needs `stage_bytes`, and the kernel needs `other_bytes` for everything else. The result is
+        1 even if no stage fits.
         """
         return max(1, min(maximum, (self.shared_bytes - other_bytes) // stage_bytes))
 
@@ -73,7 +74,7 @@ class BatchTensors(NamedTuple):
 
 
 def as_rows(x: Tensor) -> StridedRows:
-    """Return `x` and its strides as one kernel argument. `x` is copied if its last dimension is strided."""
+    """Return `x` and its strides as one kernel argument. `x` is copied unless its last stride is 1."""
     x = x if x.stride(-1) == 1 else x.contiguous()
     return StridedRows(x, x.stride(0), x.stride(1) if x.ndim == 3 else 0)
 
@@ -112,7 +113,8 @@ def power_of_two(count: int, minimum: int = 1) -> int:
 def row_tile(width: int, maximum: int = 32) -> tuple[int, int, int]:
     """Choose the tile for a row-wise kernel, such as a norm, and return (rows, columns, num_warps).
 
-    The tile holds at most `maximum` whole rows. Its columns are `width` rounded up to a power of two.
+    The tile holds as many whole rows as fit in `TILE_VALUES` values, but at least one and at most `maximum`.
+    Its columns are `width` rounded up to a power of two.
     """
     columns = power_of_two(width)
     return max(1, min(maximum, TILE_VALUES // columns)), columns, max(4, min(16, columns // 512))

@@ -140,7 +140,10 @@ def _moe_sum(
 
 
 def moe_sum(results: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
-    """Return each token's sum of its experts' `results`, weighted by `topk_weights`. Skip ids of -1."""
+    """Return each token's sum of its experts' `results`, weighted by `topk_weights`. Skip ids of -1.
+
+    `results` has one row for each (token, expert) pair, in the order of the flattened `topk_ids`.
+    """
     (rows, active), width = topk_ids.shape, results.shape[1]
     out, (tile_rows, columns, _) = empty(results, rows, width), row_tile(min(width, 512))
     grid = cdiv(rows, tile_rows), cdiv(width, columns)
