@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from testkit.mesh.processes import FREE_PORTS, SMOLLM, Server, alive, eventually
+from testkit.mesh.processes import FREE_PORTS, GRANITE, Server, alive, eventually
 
 
 def assert_nothing_is_left(server, processes):
@@ -79,7 +79,8 @@ def test_ctrl_c_while_weights_are_packed_leaves_no_part_of_them(tmp_path):
             )
         return False
 
-    with Server(SMOLLM, *FREE_PORTS, "--cache-dir", tmp_path, "--prefill", 0) as server:
+    # A fast host would finish packing a smaller model before the interrupt took effect.
+    with Server(GRANITE, *FREE_PORTS, "--cache-dir", tmp_path, "--prefill", 0) as server:
         eventually(lambda: any(map(is_writing, server.descendants())), seconds=200)
         processes = server.descendants()
         server.press_ctrl_c()
