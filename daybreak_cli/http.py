@@ -285,10 +285,13 @@ def reason_of(error: Exception) -> str:
 
 
 async def with_retries(call: Callable[[], Awaitable[T]], *, wait_for_capacity: bool = False) -> T:
-    """Await `call()` and return its result, repeating the call while it fails with a transient error.
+    """Await `call()` and return its result, retrying after server errors that may be temporary.
 
-    The error is raised once failures have lasted for `MAX_OUTAGE_SECONDS`. `wait_for_capacity` also makes a
-    lack of workers transient, and waits out a 429 with no time limit, at the pace that the server asks for.
+    `is_transient` decides which errors are retried, such as a missing answer or a 429. The last error is
+    raised once failures have lasted for `MAX_OUTAGE_SECONDS`.
+
+    With `wait_for_capacity`, a 503 for a lack of workers is retried too, within the same time limit. A 429 is
+    then retried with no time limit, after the delay that the server asks for.
     """
     deadline = None
     while True:

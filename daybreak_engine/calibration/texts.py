@@ -106,10 +106,11 @@ def _passages(model: Model, tokenizer: Tokenizer, text: str, path: Path, window:
 
 
 def _records(model: Model, tokenizer: Tokenizer, text: str, path: Path, window: int) -> Iterator[list[int]]:
-    """Yield calibration sequences from the JSONL `text`, whose lines are chats or documents.
+    """Yield token ids for calibration from the JSONL `text`, in which each line is a chat or a document.
 
-    Each chat is one sequence, and a document is cut into sequences of at most `window` tokens. The chats and
-    the first sequence of each document come first, shuffled. The rest of the documents follows.
+    A chat is one sequence, whatever its length. A document is cut into sequences of at most `window` tokens.
+    The chats and each document's first sequence are yielded first, shuffled. The documents' later sequences
+    follow, also shuffled. `path` names the file in error messages.
     """
 
     def fault(number: int, what: object) -> SetupError:

@@ -295,9 +295,11 @@ def capture_graph(make: Inputs, attention: Callable[[Inputs], Call], width: int)
 
 
 def pools(make: Inputs) -> Call:
-    """Build a test call that reads and writes KV blocks and recurrent state, as a KV transfer does.
+    """Return a function that tests copying KV blocks and recurrent state out of and into the cache pools.
 
-    The copies run in another thread, and on an accelerator they use the copy stream.
+    `make` creates the pools for one backend. The function copies in a second thread, as a KV transfer does.
+    It returns the bytes that it read and the pools' tensors, for comparison with the reference backend's
+    results.
     """
     paged = [PagedState(f"{layer}.keys", 2, HEAD, is_key=True) for layer in range(2)]
     paged += [PagedState("values", 2, HEAD), PagedState("index", 1, HEAD, True, 4, stays_float=True)]

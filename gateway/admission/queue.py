@@ -47,7 +47,10 @@ class Capacity(Protocol):
 
     @property
     def kv_is_full(self) -> bool:
-        """Whether the KV cache of every decode worker in use is above its watermark. False with none."""
+        """Whether every decode worker that this gateway would route to has a nearly full KV cache.
+
+        This is False if there is no such worker.
+        """
 
 
 @dataclass(eq=False)

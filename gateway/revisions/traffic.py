@@ -150,7 +150,11 @@ class Traffic:
         self._rollouts = {rollout: each for rollout, each in self._rollouts.items() if rollout in rollouts}
 
     def _is_known(self, model: str, name: str) -> bool:
-        """Return whether the revision is loaded, or has workers that this gateway can reach."""
+        """Return whether this gateway knows of the revision `name` of `model`.
+
+        That is so if the gateway has loaded the revision's tokenizer and config, or if it can reach a worker
+        that serves the revision.
+        """
         return self._catalog.find(model, name) is not None or name in self._catalog.names(model)
 
     async def _restore(self, context: RequestContext, head: JournalHead) -> Revision:

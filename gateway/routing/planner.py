@@ -31,9 +31,11 @@ class Planner:
     def pinned_to(self, workers: frozenset[str]) -> "Planner":
         """Return a copy of this planner that prefers the workers whose ids are in `workers`.
 
-        For each role, the copy picks among the named workers if any is usable, and otherwise among all. It
-        uses disaggregated prefill if the ids include a prefill worker that is usable now. Otherwise the
-        decode worker computes the prompt.
+        If a named prefill worker is usable (ready and responding) when this method is called, the copy uses
+        disaggregated prefill. Otherwise it always has the decode worker compute the prompt.
+
+        Each time that the copy needs a decode or prefill worker, it picks among the named workers of that
+        kind. If none of them is usable at that time, it picks among all usable workers of that kind.
         """
         planner = copy.copy(self)
         planner._pinned = workers

@@ -233,11 +233,14 @@ class Quarantine:
         return await asyncio.shield(verdict)
 
     def record_cancellation(self, state: RetryState, tokens: int) -> None:
-        """Watch a cancelled choice's workers, and count a failure if one dies before finishing its step.
+        """Check in the background whether a cancelled sequence crashes a worker that was running it.
 
-        The watch runs in the background and updates `state`, so the caller must not reuse `state`. A worker
-        that is reserved for the choice stays reserved until the outcome is known. `tokens` is the length of
-        the reply so far.
+        Each such worker is watched until it finishes its current engine step. If one dies first, the crash
+        counts against the sequence's prompt, and repeated crashes get the prompt banned. If a worker was set
+        aside to retry this sequence in isolation, it stays set aside until the check ends.
+
+        `state` is the sequence's record of attempts and failures. The check updates it, so the caller must
+        not reuse it. `tokens` is the length of the reply so far, which is recorded as the point of failure.
         """
 
         async def watch() -> bool:

@@ -22,7 +22,11 @@ class WeightBytes:
 
 @dataclass(frozen=True)
 class StateSize:
-    """Holds the size of one kind of cached state, such as keys, summed over the layers that have it."""
+    """Holds the memory that one kind of cache tensor, such as attention keys, takes in the whole model.
+
+    `values` (the number of elements) and `bytes` are summed over the layers that have the tensor. They are
+    per token for the KV cache, and per sequence for recurrent state.
+    """
 
     name: str
     per: str  # "token" for paged state, or "sequence" for recurrent state.

@@ -252,8 +252,9 @@ class OutputParser:
     def _tagged_arguments(self, name: str, tags: ArgumentTags, tail: str) -> Suspendable[None]:
         """Parse the XML-like argument elements of a call to the tool `name`, and emit them as a JSON object.
 
-        `tail` is the markup that ends the call. If the output ends inside a value, or is truncated before
-        `tail`, the JSON object is left unclosed.
+        This generator yields whenever it needs more text. The closing brace is left out in two cases: the
+        output stops in the middle of a value, or a length limit cuts the output off before `tail`, the markup
+        that ends the call. If the model itself stops between arguments, the brace is emitted.
         """
         parameters, is_first = self._config.tools.get(name, {}), True
         self._emit_arguments("{")

@@ -44,10 +44,13 @@ class MarkerMap:
     """
 
     def __init__(self, markers: Mapping[str, int], markup: str) -> None:
-        """Assign a stand-in character to each tag token whose string occurs in `markup`.
+        """Assign a placeholder character to each token in `markers` whose string occurs in `markup`.
 
-        `markers` maps the tokenizer's special tokens and added tags to their ids. `markup` is any text that
-        contains all the tags of the model's tool-call and reasoning formats.
+        In the text that the parser reads, the placeholder replaces the token. The parser can thus tell a real
+        `<tool_call>` token from ordinary tokens that spell the same text.
+
+        `markers` maps the strings of the tokenizer's special and added tag tokens to their ids. `markup` is
+        any text that contains all the tags of the model's tool-call and reasoning formats.
         """
         used = [text for text in markers if text in markup]
         self.strings = {chr(0xD800 + number): text for number, text in enumerate(used)}

@@ -48,8 +48,9 @@ def causal_mask(device: torch.device) -> Tensor:
 def hadamard_gain(size: int) -> float:
     """Return the factor by which the matrix from `hadamard(size)` must be multiplied to be orthonormal.
 
-    The factor is folded into the weights' quantization scales. It is 1 if `size` is 0, which means no
-    rotation.
+    That matrix is already scaled by a power of two, so the factor is 1 if `size` is a power of 4, and
+    1/sqrt(2) for other powers of 2. It is folded into the weights' quantization scales. It is also 1 if
+    `size` is 0, which means no rotation.
     """
     return float(2 ** ((size.bit_length() - 1) // 2) / size**0.5) if size else 1.0
 

@@ -97,10 +97,12 @@ class RoutingDecision:
 class ForwardHook:
     """Intercepts a backend's operators, and passes each intermediate tensor to an `on_*` method.
 
-    A subclass overrides the methods that it needs. The tensors are the inputs and outputs of norms, linear
-    layers and experts, and the selections of experts and keys. The methods may overwrite them in place, and
-    the model continues with the new values. Before each step, the caller sets the attribute `phase` (prefill,
-    decode or vision), and sets `rows` to the slice of token positions that the step computes.
+    A subclass overrides the methods that it needs. They receive the inputs and outputs of norms, linear
+    layers and MoE experts. They also receive each MoE router's choices, and the token positions that sparse
+    attention selects. A method may overwrite a tensor in place, and the model continues with the new values.
+
+    Before each step, the caller sets the attribute `phase` (prefill, decode or vision), and sets `rows` to
+    the slice of token positions that the step computes.
     """
 
     def __init__(self) -> None:

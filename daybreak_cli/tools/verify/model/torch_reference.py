@@ -64,9 +64,10 @@ class GoldenRecorder(ForwardHook):
 
 
 def run_torch_reference(settings: Settings, model: Model, sample: Sample) -> Golden:
-    """Run the test input on the reference backend in float32, and return its activations and logits.
+    """Run `sample` on the PyTorch reference backend in float32, and return its activations and logits.
 
-    The packed float32 weights are large and of no use to a server, so they go to a temporary cache folder.
+    Loading a model writes its converted weights to a cache on disk. This run uses a temporary folder instead
+    of --cache-dir, so that it leaves no large float32 copy of the weights behind.
     """
     with tempfile.TemporaryDirectory(prefix="daybreak-verify-") as folder:
         float32_settings = Settings(settings.model, backend="reference", quantization="none", dtype="float32")
