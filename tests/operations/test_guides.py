@@ -19,6 +19,12 @@ pytestmark = pytest.mark.operations
 
 LONG = [pytest.mark.long, pytest.mark.timeout(1800)]
 PROGRAMS = {"daybreak": "-P -m daybreak_cli", "pytest": "-m pytest", "python": ""}
+# An editable install's import hook would load the repository's modules instead of the clone's. Moved to the
+# end, it supplies only what the clone lacks: the compiled extensions.
+SITE_CUSTOMIZE = """
+import sys
+sys.meta_path.sort(key=lambda finder: type(finder).__module__.startswith("_editable"))
+"""
 
 
 class Reader:
@@ -32,12 +38,13 @@ class Reader:
         unwanted = shutil.ignore_patterns(".*", "build", "__pycache__", "node_modules")
         shutil.copytree(ROOT, self.clone, ignore=unwanted)
         self._bin.mkdir()
+        (self._bin / "sitecustomize.py").write_text(SITE_CUSTOMIZE)
         for name, arguments in PROGRAMS.items():
             (self._bin / name).write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} {arguments} "$@"\n')
             (self._bin / name).chmod(0o755)
         self._variables = environment(
             PATH=f"{self._bin}{os.pathsep}{os.environ['PATH']}",
-            PYTHONPATH=str(self.clone),
+            PYTHONPATH=f"{self.clone}{os.pathsep}{self._bin}",
             NO_PROXY=f"127.0.0.1,{os.environ.get('NO_PROXY', '')}",
             DAYBREAK_CACHE_DIR=str(folder / "packed"),
             **{"DAYBREAK_MODEL": str(default_model)} if default_model else {},
