@@ -32,6 +32,7 @@ from daybreak_engine.scheduler.request import (
     KVTail,
     Request,
     RequestStatus,
+    StepOutput,
 )
 from daybreak_engine.scheduler.scheduler import Scheduler
 from daybreak_engine.scheduler.step import (
@@ -118,7 +119,7 @@ class EngineCore:
             for request in outputs:
                 self.add(request)
             while self.has_work:
-                for update in self.step():
+                for update in self.step().by_request():
                     outputs[update.request].extend(update)
             if any(request.status is not RequestStatus.FINISHED for request in outputs):
                 raise ValueError(
@@ -202,6 +203,7 @@ class EngineCore:
             self.kv_cache_manager.write_tail(request, tail)
             request.pending_prompt_logprobs = range(0)
             request.append(token)
+            request.first_sampled_position = request.num_tokens
             self.scheduler.set_status(request, RequestStatus.RUNNING)
 
     def unload(self, request: Request) -> None:
@@ -227,7 +229,7 @@ class EngineCore:
         """Whether `step` should be called: a request can run or might be admitted, or a step is in flight."""
         return self.scheduler.has_work or bool(self._in_flight)
 
-    def step(self) -> list[EngineCoreOutput]:
+    def step(self) -> StepOutput:
         """Run one iteration of the engine, and return an output for each request that advanced or ended.
 
         This schedules and starts a batch, then waits for the oldest batch in flight. It returns without
@@ -242,18 +244,26 @@ class EngineCore:
             if batch:
                 self._in_flight.append((batch, self.runner.start(list(batch.values()))))
             if not self._in_flight or (batch and len(self._in_flight) < self.runner.depth):
-                return updates
+                return StepOutput(others=updates)
             batch, wait = self._in_flight.popleft()
             outputs = wait()
         except RunnerLost:
             raise
         except Exception as error:
             failed = [request for request, scheduled in batch.items() if request.in_flight is scheduled]
-            return updates + [self._finish(request, error=error) for request in failed]
+            return StepOutput(others=updates + [self._finish(request, error=error) for request in failed])
+        step_output = StepOutput(others=updates)
         for (request, scheduled), output in zip(batch.items(), outputs, strict=True):
             if request.in_flight is scheduled:  # Otherwise it was preempted or aborted during the step.
-                updates.append(self._update_from_output(request, scheduled, output))
-        return updates
+                update = self._update_from_output(request, scheduled, output)
+                is_special = update.logprobs or update.finish_reason or update.held_for_transfer
+                is_later = request.num_tokens - 1 > request.first_sampled_position
+                if len(update.token_ids) == 1 and is_later and not is_special:
+                    step_output.requests.append(request)
+                    step_output.token_ids += update.token_ids
+                else:
+                    updates.append(update)
+        return step_output
 
     def _schedule(self) -> dict[Request, ScheduledRequest]:
         """Build the next batch. Draft tokens get only the budget that the scheduler leaves unused.

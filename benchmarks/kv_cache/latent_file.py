@@ -39,7 +39,7 @@ def serve(settings: Settings, length: int) -> list[object]:
 
     def step() -> float:
         start = time.perf_counter()
-        for update in engine.step():
+        for update in engine.step().by_request():
             reply.extend(update.logprobs)
         return time.perf_counter() - start
 

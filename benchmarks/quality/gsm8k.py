@@ -80,7 +80,7 @@ def answer(settings: Settings, questions: dict[int, str], path: Path) -> None:
         engine.add(sequence)
         running[sequence] = number, []
     while engine.has_work:
-        for update in engine.step():
+        for update in engine.step().by_request():
             number, tokens = running[update.request]
             tokens += update.token_ids
             if update.finish_reason:

@@ -38,7 +38,7 @@ def timed_directly(engine: EngineCore, prompt: list[int], count: int) -> Timing:
     start, times = time.perf_counter(), []
     engine.add(engine.prepare(EngineCoreRequest(prompt, SamplingParams(count))))
     while engine.has_work:
-        times += [time.perf_counter() - start for update in engine.step() if update.token_ids]
+        times += [time.perf_counter() - start for update in engine.step().by_request() if update.token_ids]
     return Timing(times[0], times[-1], count, "")
 
 

@@ -214,7 +214,7 @@ def generate_sequences(
             running[sequence] = list(prompt)
             advance(len(prompt))
         while engine.has_work:
-            for update in engine.step():
+            for update in engine.step().by_request():
                 if update.error:
                     raise update.error
                 running[update.request] += update.token_ids

@@ -85,6 +85,8 @@ class Request:
         self.prompt_length = (
             self.num_tokens if core_request.prompt_length is None else core_request.prompt_length
         )
+        # The position of the first token that this engine samples.
+        self.first_sampled_position = self.num_tokens
         self.sampling = core_request.sampling
         self.grammar_matcher = core_request.grammar_matcher
         self.images = core_request.images
@@ -193,6 +195,31 @@ class EngineCoreOutput:
     # The request is now HELD_FOR_TRANSFER, and its one token is the last from this engine.
     held_for_transfer: bool = False
     error: Exception | None = None  # The step failed, and the request has been aborted.
+
+
+@dataclass(slots=True)
+class StepOutput:
+    """Reports what one step produced. A request appears at most once, in `requests` or in `others`.
+
+    Most requests of a step just gain a token, so those are two parallel lists, and cost no object each.
+    """
+
+    # The requests that gained exactly one token and go on. It has no logprobs, and is not the first token
+    # that this engine sampled for the request.
+    requests: list[Request] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    # All else: prefill chunks, first tokens, accepted drafts, logprobs, holds, finishes and errors.
+    others: list[EngineCoreOutput] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.requests) + len(self.others)
+
+    def by_request(self) -> list[EngineCoreOutput]:
+        """Return an `EngineCoreOutput` for every request. Call this before the engine's next step."""
+        return [
+            EngineCoreOutput(request, request.num_output_tokens - 1, request.num_computed_tokens, [token])
+            for request, token in zip(self.requests, self.token_ids, strict=True)
+        ] + self.others
 
 
 @dataclass(frozen=True)

@@ -174,7 +174,7 @@ class EngineLoop:
         """Run one step on the engine thread, send its outputs to the event loop, and queue the next."""
         self._step_queued = False
         start, prefilled = time.monotonic(), self.engine.prefilled_tokens
-        updates = self.engine.step()
+        updates = self.engine.step().by_request()
         self._meter.record_step(self.engine.prefilled_tokens - prefilled, time.monotonic() - start)
         changes, self._changes = self._changes, []
         if updates or changes:

@@ -45,7 +45,7 @@ def test_preemptions_and_cancels_in_flight_change_no_other_reply(seed):
         if len(cancelled) < 4 and engine.scheduler.running and draw.random() < 0.02:
             cancelled.add(victim := draw.choice(engine.scheduler.running))
             engine.abort(victim)
-        for update in engine.step():
+        for update in engine.step().by_request():
             replies[update.request].extend(update)
     for prompt, (sequence, reply) in zip(prompts, replies.items(), strict=True):
         length = len(reply.token_ids) if sequence in cancelled else 70
@@ -65,6 +65,6 @@ def test_a_drain_that_finds_drafts_in_flight_transfers_one_token(right, monkeypa
     while not (sequence.in_flight and sequence.in_flight.num_draft_tokens):
         engine.step()
     sequence.hold_for_transfer = True
-    (last,) = (update for _ in range(9) for update in engine.step() if update.held_for_transfer)
+    (last,) = (update for _ in range(9) for update in engine.step().by_request() if update.held_for_transfer)
     assert (len(last.token_ids), sequence.num_computed_tokens) == (1, sequence.num_tokens - 1)
     assert sequence.tokens.tolist() == whole[: sequence.num_tokens]

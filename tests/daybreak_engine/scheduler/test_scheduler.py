@@ -217,7 +217,7 @@ def test_any_mix_gives_the_undisturbed_tokens_and_leaks_nothing(seed):
                 RequestOutput(),
             )
         assert engine.has_work
-        for update in engine.step():
+        for update in engine.step().by_request():
             prompt, reply = live[update.request]
             assert update.offset == len(reply.token_ids)
             reply.extend(update)

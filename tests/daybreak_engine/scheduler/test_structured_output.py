@@ -97,7 +97,7 @@ def test_a_grammar_that_fails_half_way_ends_only_its_own_reply(setting, undistur
     for sequence in (failing, sound):
         running.add(sequence)
     while running.has_work:
-        for update in running.step():
+        for update in running.step().by_request():
             if update.request is sound:
                 reply.extend(update)
             elif update.error or update.finish_reason:
