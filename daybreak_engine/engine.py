@@ -25,11 +25,11 @@ from daybreak_core.errors import RequestError
 from daybreak_core.settings import Speculation
 from daybreak_engine.runner.ngram_proposer import next_draft_length, propose_drafts
 from daybreak_engine.scheduler.kv_cache_manager import STATE_CHECKPOINT_STRIDE, CacheListener, KVCacheManager
+from daybreak_engine.scheduler.kv_transfers import KVTransfers
 from daybreak_engine.scheduler.request import (
     EngineCoreOutput,
     EngineCoreRequest,
     FinishReason,
-    KVTail,
     Request,
     RequestStatus,
     StepOutput,
@@ -95,6 +95,7 @@ class EngineCore:
         self.max_model_len = max_model_len
         self.kv_cache_manager = KVCacheManager(runner, state_checkpoint_stride, on_cache_change)
         self.scheduler = Scheduler(self.kv_cache_manager, max_num_seqs, max_num_batched_tokens, on_admit)
+        self.transfers = KVTransfers(runner, self.kv_cache_manager, self.scheduler)
         self.prefilled_tokens = 0
         self.decoded_tokens = 0
         self.num_draft_tokens = 0
@@ -157,7 +158,7 @@ class EngineCore:
 
         Set `load_kv` if the request's KV will come from another worker or from storage. On admission the
         request then gets its pages but does not run. It stays in status LOADING_KV while the caller fills the
-        pages with `load_block`, until the caller calls `finish_transfer`, `end_load` or `unload`.
+        pages through `transfers`, and until it ends the load there.
         """
         request.loads_kv = load_kv
         self.scheduler.add(request)
@@ -169,60 +170,6 @@ class EngineCore:
         """
         if request.status is not RequestStatus.FINISHED:
             self.scheduler.set_status(request, RequestStatus.FINISHED)
-
-    # The next five methods do nothing unless the request is still LOADING_KV. State may arrive after an
-    # abort, when the request's pages belong to another request.
-
-    def load_block(self, request: Request, data: bytes | memoryview) -> None:
-        """Write a KV block that was received from elsewhere into the request's next unfilled block.
-
-        The block also enters the prefix cache. This does nothing unless the request is LOADING_KV.
-        """
-        if request.status is RequestStatus.LOADING_KV:
-            self.kv_cache_manager.write_block(request, data)
-            self.scheduler.on_progress(request)
-
-    def load_state_checkpoint(self, request: Request, key: bytes, data: bytes | memoryview) -> None:
-        """Add a received copy of a model's recurrent state to the prefix cache.
-
-        `data` is the state at the end of the KV block whose hash is `key`. `request` is the request that is
-        loading this prefix, and gives up its state slot to hold a new checkpoint. This does nothing unless
-        the request is LOADING_KV.
-        """
-        if request.status is RequestStatus.LOADING_KV:
-            self.kv_cache_manager.write_state_checkpoint(request, key, data)
-
-    def finish_transfer(self, request: Request, tail: KVTail, token: int) -> None:
-        """Complete a KV transfer, and start decoding from `token`, which the sending engine sampled.
-
-        All full blocks must have been loaded. `tail` holds the last, partial KV block and any recurrent
-        state. The request reports neither `token` nor prompt logprobs as output. This does nothing unless the
-        request is LOADING_KV.
-        """
-        if request.status is RequestStatus.LOADING_KV:
-            self.kv_cache_manager.write_tail(request, tail)
-            request.pending_prompt_logprobs = range(0)
-            request.append(token)
-            request.first_sampled_position = request.num_tokens
-            self.scheduler.set_status(request, RequestStatus.RUNNING)
-
-    def unload(self, request: Request) -> None:
-        """Cancel a request's KV load: free its pages, and reset it to NEW so that it can be added again.
-
-        The blocks that it received stay in the prefix cache. This does nothing unless the request is
-        LOADING_KV.
-        """
-        if request.status is RequestStatus.LOADING_KV:
-            self.scheduler.set_status(request, RequestStatus.NEW)
-
-    def end_load(self, request: Request) -> None:
-        """End a request's KV load, free its pages, and put it back in the waiting queue.
-
-        The blocks that it received are in the prefix cache, so it will start from its longest prefix hit like
-        any other request. This does nothing unless the request is LOADING_KV.
-        """
-        if request.status is RequestStatus.LOADING_KV:
-            self.scheduler.set_status(request, RequestStatus.WAITING)
 
     @property
     def has_work(self) -> bool:

@@ -73,7 +73,7 @@ def all_logits(runner, tokens, chunk_size=512, images=(), first=0, grids=()):
     pages = np.arange(-(-len(tokens) // runner.page_tokens), dtype=np.int32)[::-1]
     slot = 1 if runner.num_slots else None
     if slot and not first:
-        runner.clear_slot(slot)
+        runner.kv.clear_slot(slot)
     for start in range(first, len(tokens), chunk_size):
         end = min(start + chunk_size, len(tokens))
         place = tokens, len(tokens), start, end, pages, slot

@@ -13,9 +13,9 @@ from daybreak_cli.tools.verify.model.checks import make_checkpoint_reader
 from daybreak_cli.tools.verify.model.compare import Comparison
 from daybreak_cli.tools.verify.model.golden import layer_of
 from daybreak_core.hub.source import fetch_weights
+from daybreak_engine.kv_cache.pools import StatePools
 from daybreak_engine.layers.basic import LayerNorm, RmsNorm
 from daybreak_engine.layers.parameters import Matrix, Parameter
-from daybreak_engine.runner.model_runner import ModelRunner
 from daybreak_engine.weights.packing import WeightLoader
 from quant.cache import WeightCache
 from quant.checkpoint import Checkpoint
@@ -98,15 +98,15 @@ def swapped_gates(under_test, cache_dir):
 
 def transposed_states(under_test, cache_dir):
     """Yield a fault for each recurrent state, which transposes the state during the KV transfer."""
-    write_slot = ModelRunner.write_slot
+    write_slot = StatePools.write_slot
 
     def plant(name):
-        def write(runner, slot, data):
-            write_slot(runner, slot, data)
-            state = runner._pools.tensors[name][slot]
+        def write(pools, slot, data):
+            write_slot(pools, slot, data)
+            state = pools.tensors[name][slot]
             state.copy_(state.mT.reshape(state.shape).clone())
 
-        return patch.object(ModelRunner, "write_slot", write)
+        return patch.object(StatePools, "write_slot", write)
 
     for state in under_test.model.architecture.state.slots:
         if "recurrent" in state.name:

@@ -8,6 +8,7 @@ import numpy as np
 
 from daybreak_engine.scheduler.step import Logprobs, RunnerOutput, RunnerUsage, ScheduledRequest
 from kvstore.keys import BLOCK_TOKENS
+from testkit.toy_kv import ToyKV
 
 VOCAB = 251
 MODULUS = 65521
@@ -56,6 +57,7 @@ class ToyRunner:
         self.slots = np.full((num_slots, width), POISON, np.int64)
         self.block_bytes = BLOCK_TOKENS * width * 8
         self.state_checkpoint_bytes = width * 8 if num_slots else 0
+        self.kv = ToyKV(self.pool, self.slots)
         self.steps = []
         self.before_step = lambda scheduled_requests: None
 
@@ -101,22 +103,3 @@ class ToyRunner:
                 break
         logprobs = [Logprobs(t, -t, (t,), (-t,)) for t in tokens if scheduled.sampling.logprobs is not None]
         return RunnerOutput(tokens, logprobs, prompt_logprobs)
-
-    def read_block(self, page, block, tokens):
-        return self.pool[page, block * BLOCK_TOKENS :][:tokens].tobytes()
-
-    def write_block(self, page, block, data):
-        rows = np.frombuffer(data, np.int64).reshape(-1, self.pool.shape[2])
-        self.pool[page, block * BLOCK_TOKENS :][: len(rows)] = rows
-
-    def read_slot(self, slot):
-        return self.slots[slot].tobytes()
-
-    def write_slot(self, slot, data):
-        self.slots[slot] = np.frombuffer(data, np.int64)
-
-    def copy_slot(self, source, target):
-        self.slots[target] = self.slots[source]
-
-    def clear_slot(self, slot):
-        self.slots[slot] = 0

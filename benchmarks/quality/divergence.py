@@ -69,7 +69,7 @@ def served_logprobs(runner: ModelRunner, windows: torch.Tensor) -> torch.Tensor:
     pages, rows = np.arange(WINDOW // runner.page_tokens, dtype=np.int32), []
     for window in windows.int().numpy():
         if runner.num_slots:
-            runner.clear_slot(0)
+            runner.kv.clear_slot(0)
         chunk = ScheduledRequest(
             window, WINDOW, 0, WINDOW, pages, 0, SamplingParams(0), sample=False, needs_prompt_logprobs=True
         )

@@ -18,6 +18,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import count
 from typing import TYPE_CHECKING, NoReturn
 
+import numpy as np
+
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
 from daybreak_core.settings.serialization import decode_settings
@@ -76,7 +78,7 @@ class Rank:
         while True:
             command = self._commands.get()
             if command["do"] in WRITES:
-                getattr(shard.runner, command["do"])(*command["arguments"])
+                getattr(shard.runner.kv, command["do"])(*command["arguments"])
                 command["done"].set()
                 continue
             if command["do"] == "step":
@@ -114,7 +116,8 @@ class Rank:
     def _read(self, message: Message, last_write: threading.Event) -> None:
         assert self._shard is not None
         last_write.wait()
-        self._reply(message, {"data": self._shard.read(message["do"], message["arguments"])})
+        data = getattr(self._shard.runner.kv, message["do"])(*message["arguments"])
+        self._reply(message, {"data": np.frombuffer(data, np.uint8)})
 
     def _reply(self, command: Message, reply: Message) -> None:
         if "id" in command:

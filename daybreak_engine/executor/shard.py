@@ -4,9 +4,6 @@ import logging
 import socket
 from dataclasses import replace
 
-import numpy as np
-from numpy.typing import NDArray
-
 from daybreak_core.architectures.registry import open_model
 from daybreak_core.settings import Settings
 from daybreak_engine.distributed import rendezvous
@@ -109,10 +106,3 @@ class Shard:
         """
         if exchange := self._loaded.placement.exchange:
             exchange.assist()
-
-    def read(self, method: str, arguments: list[int]) -> NDArray[np.uint8]:
-        """Return this rank's shard of a KV block or a recurrent state, as an array of bytes.
-
-        `method` is "read_block" or "read_slot", the runner's method to call with `arguments`.
-        """
-        return np.frombuffer(getattr(self.runner, method)(*arguments), np.uint8)

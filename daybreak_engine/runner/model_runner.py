@@ -77,7 +77,7 @@ class ModelRunner:
             self.num_pages, self.num_slots = pages, slots
             # One extra page and slot absorb the writes of padding, and of tokens whose KV other ranks hold.
             spare = int(ops.pads_steps or context_ranks > 1)
-            self._pools = ops.pools(layout, dtype, pages + spare, slots + spare)
+            self.kv = self._pools = ops.pools(layout, dtype, pages + spare, slots + spare)
             state, is_host, mrope = self._pools.tensors, ops.accelerator is None, model.architecture.mrope
             self._inputs = InputBuffers(max_rows, sequences, longest, state, ops.device, is_host, mrope)
 
@@ -227,24 +227,6 @@ class ModelRunner:
         if not self._samples and self._ops.accelerator:
             self._ops.accelerator.synchronize()
         return iter(logits.cpu().numpy() if self._samples else ())
-
-    def read_block(self, page: int, block: int, tokens: int) -> bytes:
-        return self._pools.read_block(page, block, tokens)
-
-    def write_block(self, page: int, block: int, data: bytes | memoryview) -> None:
-        self._pools.write_block(page, block, data)
-
-    def read_slot(self, slot: int) -> bytes:
-        return self._pools.read_slot(slot)
-
-    def write_slot(self, slot: int, data: bytes | memoryview) -> None:
-        self._pools.write_slot(slot, data)
-
-    def copy_slot(self, source: int, target: int) -> None:
-        self._pools.copy_slot(source, target)
-
-    def clear_slot(self, slot: int) -> None:
-        self._pools.clear_slot(slot)
 
 
 def _dummy_request(

@@ -31,7 +31,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from daybreak_engine.scheduler.page_pool import PagePool, SlotPool
-from daybreak_engine.scheduler.request import KVTail, Request, RequestStatus
+from daybreak_engine.scheduler.request import Request
 from daybreak_engine.scheduler.step import Runner
 from kvstore.frame import FrameKind
 from kvstore.keys import BLOCK_TOKENS
@@ -57,8 +57,8 @@ class PrefixMatch:
 class KVCacheManager:
     """Tracks which requests use which of the runner's pages and state slots, and what is cached in them.
 
-    It belongs to the engine's thread, but any thread may call `match`, `has`, `names` and the `read*`
-    methods. `listener(kind, key, present)` is called whenever a block or state checkpoint enters or leaves
+    It belongs to the engine's thread, but any thread may call `match`, `has` and `names`.
+    `listener(kind, key, present)` is called whenever a block or state checkpoint enters or leaves
     the cache. `capacity` is the size of the KV cache in tokens.
     """
 
@@ -144,13 +144,14 @@ class KVCacheManager:
         # Only full pages are shared. The hit's remaining blocks are copied out before any allocation, which
         # might evict their page.
         copied_blocks = [
-            self._runner.read_block(match.pages[-1], i, BLOCK_TOKENS) for i in range(partial_page_blocks)
+            self._runner.kv.read_block(match.pages[-1], i, BLOCK_TOKENS) for i in range(partial_page_blocks)
         ]
         pages += [self.pages.allocate() for _ in range(self._pages_for(request.num_tokens) - full_pages)]
         request.pages = np.array(pages, dtype=np.int32)
         request.num_full_blocks = full_pages * self._page_blocks
         for data in copied_blocks:
-            self.write_block(request, data)
+            self._runner.kv.write_block(*self.next_block(request), data)
+            self.record_block(request)
         request.num_computed_tokens = 0 if request.loads_kv else match.blocks * BLOCK_TOKENS
         if self.slots.size:
             self._allocate_slot(request)
@@ -165,12 +166,12 @@ class KVCacheManager:
         """
         if not request.num_computed_tokens:
             request.slot = self.slots.allocate()
-            self._runner.clear_slot(request.slot)
+            self._runner.kv.clear_slot(request.slot)
             return
         state_checkpoint = self.slots.use(request.key_chain.keys[request.num_full_blocks - 1])
         request.slot = self.slots.allocate()
         if request.slot != state_checkpoint:  # They are equal if the allocation evicted this very checkpoint.
-            self._runner.copy_slot(state_checkpoint, request.slot)
+            self._runner.kv.copy_slot(state_checkpoint, request.slot)
 
     def needs_page(self, request: Request) -> bool:
         """Return whether the request has more tokens than its pages can hold."""
@@ -224,7 +225,7 @@ class KVCacheManager:
         wanted = min(wanted, len(request.pages) * self._runner.page_tokens - request.num_tokens)
         if wanted and request.slot is not None:
             request.slot_before_drafts = self.slots.allocate()
-            self._runner.copy_slot(request.slot, request.slot_before_drafts)
+            self._runner.kv.copy_slot(request.slot, request.slot_before_drafts)
         return wanted
 
     def roll_back_rejected_drafts(self, request: Request, kept: int, end: int) -> int:
@@ -251,7 +252,7 @@ class KVCacheManager:
         """
         request.num_computed_tokens = num_computed_tokens
         while request.num_full_blocks < num_computed_tokens // BLOCK_TOKENS:
-            self._record_block(request)
+            self.record_block(request)
         if request.slot is None or num_computed_tokens % BLOCK_TOKENS:
             return
         key = request.key_chain.keys[request.num_full_blocks - 1]
@@ -267,66 +268,9 @@ class KVCacheManager:
             return
         if self.slots.available:
             slot = self.slots.allocate()
-            self._runner.copy_slot(request.slot, slot)
+            self._runner.kv.copy_slot(request.slot, slot)
             # Stride checkpoints are evicted first, or one long prompt would push out all the others.
             self.slots.record(slot, key, goes_first=not (is_output or is_reuse_point))
-
-    def write_block(self, request: Request, data: bytes | memoryview) -> None:
-        """Write `data` into the request's pages as its next full block, and add it to the prefix cache."""
-        self._runner.write_block(*self._next_block(request), data)
-        self._record_block(request)
-
-    def write_state_checkpoint(self, request: Request, key: bytes, data: bytes | memoryview) -> None:
-        """Add a received checkpoint of recurrent state to the prefix cache, under the block hash `key`.
-
-        No other slot is sure to be free, so the checkpoint takes over the state slot of `request`, which is
-        loading this prefix. The request is left without a slot. If that checkpoint is already cached, nothing
-        happens.
-        """
-        assert request.slot is not None
-        if not self.slots.has(key):
-            self._runner.write_slot(request.slot, data)
-            self.slots.record(request.slot, key)
-            request.slot = None
-
-    def write_tail(self, request: Request, tail: KVTail) -> None:
-        """Write the end of a KV transfer into the request's cache, and mark all its tokens as computed.
-
-        `tail` holds the last, partial KV block and any recurrent state.
-        """
-        assert request.num_full_blocks == request.num_tokens // BLOCK_TOKENS
-        if tail.partial_block:
-            self._runner.write_block(*self._next_block(request), tail.partial_block)
-        if request.slot is not None:
-            self._runner.write_slot(request.slot, tail.slot)
-        self.mark_computed(request, request.num_tokens)
-
-    def read(self, kind: FrameKind, key: bytes) -> bytes | None:
-        """Return a copy of a cached block or state checkpoint, or None on a miss."""
-        return self.read_state_checkpoint(key) if kind is FrameKind.STATE_CHECKPOINT else self.read_block(key)
-
-    def read_block(self, key: bytes) -> bytes | None:
-        return self.pages.read(key, lambda page, block: self._runner.read_block(page, block, BLOCK_TOKENS))
-
-    def read_state_checkpoint(self, key: bytes) -> bytes | None:
-        return self.slots.read(key, self._runner.read_slot)
-
-    def read_tail(self, request: Request) -> KVTail | None:
-        """Return a copy of a request's last, partial KV block and its recurrent state, to end a KV transfer.
-
-        Return None unless the request is HELD_FOR_TRANSFER both before and after the copy. No lock is needed,
-        because a request's status changes before its pages are freed.
-        """
-        pages, slot, num_computed_tokens = request.pages, request.slot, request.num_computed_tokens
-        if request.status is not RequestStatus.HELD_FOR_TRANSFER:
-            return None
-        page, within = divmod(num_computed_tokens, self._runner.page_tokens)
-        block, tokens = divmod(within, BLOCK_TOKENS)
-        tail = KVTail(
-            self._runner.read_block(int(pages[page]), block, tokens) if tokens else b"",
-            b"" if slot is None else self._runner.read_slot(slot),
-        )
-        return tail if request.status is RequestStatus.HELD_FOR_TRANSFER else None
 
     def check_no_leaks(self) -> None:
         """Raise RuntimeError unless every page and slot is available. Call it when no request is left."""
@@ -338,13 +282,14 @@ class KVCacheManager:
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._runner.page_tokens)
 
-    def _next_block(self, request: Request) -> tuple[int, int]:
+    def next_block(self, request: Request) -> tuple[int, int]:
         """Return the page of the request's first unfilled block, and the block's index in that page."""
         page, block = divmod(request.num_full_blocks, self._page_blocks)
         return int(request.pages[page]), block
 
-    def _record_block(self, request: Request) -> None:
-        page, _ = self._next_block(request)
+    def record_block(self, request: Request) -> None:
+        """Add the request's next block, which must be full, to the prefix cache."""
+        page, _ = self.next_block(request)
         self.pages.record(page, request.key_chain.keys[request.num_full_blocks])
         request.num_full_blocks += 1
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from daybreak_core.architectures.mrope import ImageGrid
 from daybreak_core.errors import SetupError
 from daybreak_core.sampling_params import SamplingParams
+from daybreak_engine.scheduler.runner_kv import RunnerKV
 
 # [positions, vocabulary / 8]: a bit for each token that the grammar allows at a position, lowest bit first.
 GrammarBitmask = NDArray[np.uint8]
@@ -104,14 +105,7 @@ class Runner(Protocol):
 
     `ModelRunner` implements this on one device, and `ReplicaRunner` on several ranks.
 
-    KV blocks and recurrent state are read and written in a serialized form, the stored format, that is the
-    same on every backend (see `kv_cache.pools`). A block is all layers' KV for `BLOCK_TOKENS` tokens. A slot
-    holds one request's recurrent state, and a state checkpoint is a copy of a slot.
-
-    Only the engine thread calls a runner, except for `usage`, `read_block` and `read_slot`. Any thread may
-    call those, even during a step, so that a KV transfer never waits for a step. The reads return a finished
-    copy and use no shared scratch space. If the state was being overwritten meanwhile, the caller notices and
-    discards the copy.
+    Only the engine thread calls a runner, except for `usage` and as `RunnerKV` documents.
     """
 
     fingerprint: bytes  # Runners with equal fingerprints may exchange blocks and state checkpoints.
@@ -123,6 +117,7 @@ class Runner(Protocol):
     num_slots: int
     block_bytes: int
     state_checkpoint_bytes: int
+    kv: RunnerKV
 
     @property
     def fallbacks(self) -> Sequence[str]:
@@ -145,24 +140,5 @@ class Runner(Protocol):
         """Start a step, and return a function that waits for it and returns one output for each request.
 
         A step has at most `max_num_seqs` requests and `max_num_batched_tokens` tokens. Steps and KV cache
-        writes, such as `write_block`, take effect in the order in which they were called.
+        writes, such as `kv.copy_slot`, take effect in the order in which they were called.
         """
-
-    def read_block(self, page: int, block: int, tokens: int) -> bytes:
-        """Return the KV of the first `tokens` tokens of a page's `block`-th block, for all layers.
-
-        The bytes have the same format on every backend (see `kv_cache.pools`), and their size is proportional
-        to `tokens`.
-        """
-
-    def write_block(self, page: int, block: int, data: bytes | memoryview) -> None:
-        """Write a full or partial block, as `read_block` returned it, into a page's `block`-th block."""
-
-    def read_slot(self, slot: int) -> bytes:
-        """Return the recurrent state in a slot, as bytes whose format is the same on every backend."""
-
-    def write_slot(self, slot: int, data: bytes | memoryview) -> None: ...
-
-    def copy_slot(self, source: int, target: int) -> None: ...
-
-    def clear_slot(self, slot: int) -> None: ...

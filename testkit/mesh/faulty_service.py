@@ -82,7 +82,7 @@ def load_runner(role, is_toy, step_seconds, folder, settings):
         model, runner = open_model(settings), ToyRunner(pool_tokens=1 << 16, num_slots=64)
     else:
         model, runner = load_model(settings)
-    run, read_block = runner.run, runner.read_block
+    run, read_block = runner.run, runner.kv.read_block
 
     fault = (folder / "broken").read_text() if (folder / "broken").exists() else ""
 
@@ -109,7 +109,7 @@ def load_runner(role, is_toy, step_seconds, folder, settings):
             pass_stage(folder, "kv-transfer")
         return read_block(page, block, tokens)
 
-    runner.run, runner.read_block = watched_run, watched_read
+    runner.run, runner.kv.read_block = watched_run, watched_read
     return model, runner
 
 

@@ -66,10 +66,10 @@ def test_stored_state_carries_a_sequence_to_another_backend(checkpoint, family, 
     expected = all_logits(source, tokens)[cut:]
     all_logits(source, tokens[:cut])
     for page, length in enumerate([cut % 32, 32, 32, 32]):
-        block = source.read_block(page, 0, length)
+        block = source.kv.read_block(page, 0, length)
         assert len(block) == source.block_bytes * length // 32
-        target.write_block(page, 0, memoryview(block))
+        target.kv.write_block(page, 0, memoryview(block))
     if source.num_slots:
         assert (all_logits(target, tokens, first=cut) - expected).abs().max() > 0.5  # Without the slot.
-        target.write_slot(1, source.read_slot(1))
+        target.kv.write_slot(1, source.kv.read_slot(1))
     torch.testing.assert_close(all_logits(target, tokens, first=cut), expected, atol=1e-4, rtol=0)

@@ -55,7 +55,7 @@ def test_weights_and_state_take_what_is_predicted(checkpoint, tmp_path, family, 
     )
     settings = Settings(model=str(checkpoint(family)), kv_cache_memory_bytes=64 << 20, max_model_len=256)
     runner = ModelRunner(loaded, settings, open_model(settings))
-    assert len(runner.read_block(0, 0, 32)) == 32 * footprint.kv_bytes_per_token
+    assert len(runner.kv.read_block(0, 0, 32)) == 32 * footprint.kv_bytes_per_token
     assert runner.state_checkpoint_bytes == footprint.state_bytes_per_sequence
 
 

@@ -42,6 +42,7 @@ class Offloader:
     def __init__(self, engine: EngineCore, tiers: Tiers, pool: StorePool) -> None:
         self._kv_cache, self._runner = engine.kv_cache_manager, engine.runner
         self._tiers = tiers
+        self._reader = engine.transfers
         self._pool = pool
         self._waiting: dict[Request, None] = {}
         self._wake = asyncio.Event()
@@ -123,6 +124,6 @@ class Offloader:
 
     async def _read_pools(self, headers: Sequence[FrameHeader]) -> Frames:
         for header in headers:
-            if (payload := await asyncio.to_thread(self._kv_cache.read, header.kind, header.key)) is None:
+            if (payload := await asyncio.to_thread(self._reader.read, header.kind, header.key)) is None:
                 return
             yield header, payload

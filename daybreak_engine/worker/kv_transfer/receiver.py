@@ -73,7 +73,11 @@ class KVReceiver:
             has_state_checkpoint = await self._load(handle, prefix)
             if self._runner.num_slots and not has_state_checkpoint:
                 await self._fall_back(handle, prefix, avoid)
-        begin = self._engine.end_load if request.status is RequestStatus.LOADING_KV else self._engine.add
+        begin = (
+            self._engine.transfers.end_load
+            if request.status is RequestStatus.LOADING_KV
+            else self._engine.add
+        )
         self._engine_loop.submit(partial(begin, request))
         return None
 
@@ -185,12 +189,17 @@ class KVReceiver:
                 if not assembler.complete or len(sender_update.token_ids) != 1:
                     raise FrameError("the stream ended early")
                 self._engine_loop.submit(
-                    partial(self._engine.finish_transfer, request, KVTail(*tail), sender_update.token_ids[0])
+                    partial(
+                        self._engine.transfers.finish_transfer,
+                        request,
+                        KVTail(*tail),
+                        sender_update.token_ids[0],
+                    )
                 )
             return sender_update
         except TRANSFER_ERRORS as error:
             if isinstance(error, grpc.aio.AioRpcError) and error.code() == PREEMPTED:
-                self._engine_loop.submit(partial(self._engine.unload, request))
+                self._engine_loop.submit(partial(self._engine.transfers.unload, request))
             else:
                 _report(source, error)
         finally:
@@ -204,10 +213,10 @@ class KVReceiver:
         If more than WINDOW_BYTES are queued, wait until the engine thread has written them.
         """
         if header.kind is FrameKind.BLOCK:
-            self._engine_loop.submit(partial(self._engine.load_block, request, payload))
+            self._engine_loop.submit(partial(self._engine.transfers.load_block, request, payload))
         else:
             self._engine_loop.submit(
-                partial(self._engine.load_state_checkpoint, request, header.key, payload)
+                partial(self._engine.transfers.load_state_checkpoint, request, header.key, payload)
             )
         self._unflushed += len(payload)
         if self._unflushed > WINDOW_BYTES:

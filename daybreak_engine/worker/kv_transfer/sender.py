@@ -96,6 +96,7 @@ class KVSender(KVSourceServicer):
         self.transfer_wait = duration_histogram()
         self._pools_are_memory = pools_are_memory
         self._tiers = tiers
+        self._reader = engine.transfers
         self._kv_cache = engine.kv_cache_manager
         self._runner = engine.runner
         self._fingerprint_check = fingerprint_check
@@ -213,7 +214,7 @@ class KVSender(KVSourceServicer):
         )
 
     def _read_any_tier(self, header: FrameHeader, is_hit: bool) -> bytes | None:
-        payload = self._kv_cache.read(header.kind, header.key)
+        payload = self._reader.read(header.kind, header.key)
         return self._tiers.read(header, is_hit) if payload is None else payload
 
     def _cached(self, headers: Iterable[FrameHeader], tail_of: PendingTransfer | None) -> Iterator[Frame]:
@@ -223,7 +224,7 @@ class KVSender(KVSourceServicer):
         provided that the request is still held for transfer.
         """
         yield from read_until_miss(headers, self._read_any_tier, is_hit=False)
-        if tail_of and (tail := self._kv_cache.read_tail(tail_of.handle.request)):
+        if tail_of and (tail := self._reader.read_tail(tail_of.handle.request)):
             partial_block, slot = tail_headers(
                 self._runner, tail_of.handle.request, tail_of.progress.num_computed_tokens
             )

@@ -158,7 +158,7 @@ def test_at_one_parallel_size_the_bits_depend_on_neither_chunks_nor_replica(chec
 
     def work(runner, _):
         first = logits_of(runner, [97, 98, 99, 100])[-1:]
-        runner.clear_slot(1)
+        runner.kv.clear_slot(1)
         return first + logits_of(runner, [3, 100])[-1:]
 
     first, *others = (row for rows in on_ranks(settings, work) for row in rows)

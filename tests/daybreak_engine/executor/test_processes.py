@@ -77,8 +77,8 @@ def test_kimi_gives_one_workers_tokens_and_stored_state(checkpoint, kinds):
         assert replicas[0].fingerprint == alone.runner.fingerprint
         shared = check_replies(replicas, expected, 40)
         keys = alone.prepare(requests(40)[0]).key_chain.keys
-        pairs = [[engine.kv_cache_manager.read_block(key) for engine in (alone, shared)] for key in keys]
-        pairs.append([engine.kv_cache_manager.read_state_checkpoint(keys[-1]) for engine in (alone, shared)])
+        pairs = [[engine.transfers.read_block(key) for engine in (alone, shared)] for key in keys]
+        pairs.append([engine.transfers.read_state_checkpoint(keys[-1]) for engine in (alone, shared)])
         for pair in pairs:
             np.testing.assert_allclose(*(np.frombuffer(data, np.float32) for data in pair), atol=1e-4)
         assert (replicas[0].communication_seconds > 0) == (kinds != "dp2")
@@ -95,7 +95,7 @@ def test_ranks_compute_qwens_mrope_positions_and_store_one_workers_state_checkpo
         np.testing.assert_allclose(*scores, atol=1e-4)
         key = engines[0].prepare(request).key_chain.keys[-1]
         state_checkpoints = (
-            np.frombuffer(each.kv_cache_manager.read_state_checkpoint(key), np.float32) for each in engines
+            np.frombuffer(each.transfers.read_state_checkpoint(key), np.float32) for each in engines
         )
         np.testing.assert_allclose(*state_checkpoints, atol=1e-4)
 
@@ -126,11 +126,11 @@ def test_int8_blocks_move_between_parallel_sizes_with_their_scales(checkpoint, k
         for engine in engines:
             engine.generate([request])
         for key in alone.prepare(request).key_chain.keys:
-            own, shared = (engine.kv_cache_manager.read_block(key) for engine in engines)
+            own, shared = (engine.transfers.read_block(key) for engine in engines)
             assert own[:layer] == shared[:layer]
         for tokens in (32, 13):
-            ranks.write_block(5, 0, data := alone.runner.read_block(0, 0, tokens))
-            assert ranks.read_block(5, 0, tokens) == data
+            ranks.kv.write_block(5, 0, data := alone.runner.kv.read_block(0, 0, tokens))
+            assert ranks.kv.read_block(5, 0, tokens) == data
 
 
 @pytest.fixture(scope="module")

@@ -118,9 +118,9 @@ def test_a_partial_block_is_transferred_bit_for_bit(checkpoint, family):
     expected = all_logits(source, tokens)[cut:]
     all_logits(source, tokens[:cut])
     for page, length in enumerate([cut % 32, 32]):
-        target.write_block(page, 0, source.read_block(page, 0, length))
+        target.kv.write_block(page, 0, source.kv.read_block(page, 0, length))
     if source.num_slots:
-        target.write_slot(1, source.read_slot(1))
+        target.kv.write_slot(1, source.kv.read_slot(1))
     assert torch.equal(all_logits(target, tokens, first=cut), expected)
 
 
@@ -129,7 +129,7 @@ def test_the_pool_holds_more_and_is_not_mistaken_for_a_float_one(checkpoint):
         make_runner(checkpoint("llama", real_heads=True), kv_cache_memory_bytes=1 << 26, **options)
         for options in ({}, INT8)
     )
-    size = wide._pools.tensors["0.keys"].shape[3]
+    size = wide.kv.tensors["0.keys"].shape[3]
     assert narrow.block_bytes * 2 * size == wide.block_bytes * (size + 4)
     np.testing.assert_allclose(narrow.num_pages / wide.num_pages, 2 * size / (size + 4), rtol=0.01)
     assert narrow.fingerprint != wide.fingerprint

@@ -45,7 +45,7 @@ def test_replies_and_blocks_are_the_same_bits(checkpoint, tmp_path, family, opti
     (warm,) = mapped.generate([request])
     assert warm.cached_tokens and cold.logprobs == warm.logprobs == expected.logprobs
     assert mapped.runner.fingerprint == plain.runner.fingerprint
-    assert mapped.runner.read_block(1, 0, 32) == plain.runner.read_block(1, 0, 32)
+    assert mapped.runner.kv.read_block(1, 0, 32) == plain.runner.kv.read_block(1, 0, 32)
 
 
 @pytest.mark.parametrize("int8", [False, True])

@@ -172,7 +172,7 @@ def test_state_that_arrives_late_is_dropped():
     start(engine, ask(text(40, 1)))
     engine.step()
     before = engine.runner.pool.copy()
-    engine.load_block(gone, bytes(engine.runner.block_bytes))
+    engine.transfers.load_block(gone, bytes(engine.runner.block_bytes))
     assert (engine.runner.pool == before).all()
 
 
@@ -180,7 +180,7 @@ def test_a_block_that_is_evicted_while_being_read_is_a_miss():
     engine = make_engine(pool_tokens=64)
     engine.generate([ask(text(40))])
     key = engine.prepare(ask(text(40))).key_chain.keys[0]
-    assert engine.kv_cache_manager.read_block(key) == (np.arange(1, 33) * text(40)[:32]).tobytes()
+    assert engine.transfers.read_block(key) == (np.arange(1, 33) * text(40)[:32]).tobytes()
     assert engine.kv_cache_manager.pages.read(key, lambda *_: engine.generate([ask(text(60, 1))])) is None
 
 

@@ -34,7 +34,7 @@ async def test_decode_computes_no_prompt_position(mesh, layout):
 @pytest.mark.parametrize("writer", ["write_block", "write_slot"])
 async def test_state_that_is_left_out_would_be_noticed(mesh, writer):
     prefill, decode = await mesh.pair(num_slots=4)
-    setattr(decode.runner, writer, lambda *_: None)
+    setattr(decode.runner.kv, writer, lambda *_: None)
     assert (await split(prefill, decode, sequence(text(70)))).tokens != expected_reply(
         text(70), 4, slots=True
     )
@@ -273,7 +273,7 @@ async def test_a_request_whose_every_step_fails_does_not_end_the_worker(mesh):
 
 async def test_a_fault_outside_a_step_ends_the_service_instead_of_hanging_it(mesh):
     decode = await mesh.start("decode", num_slots=2)
-    decode.runner.clear_slot = lambda _: 1 / 0
+    decode.runner.kv.clear_slot = lambda _: 1 / 0
     mesh.services.remove(decode)
     with pytest.raises(grpc.aio.AioRpcError):
         await read(decode.decode(sequence([5, 7])))

@@ -55,7 +55,7 @@ async def test_dropping_the_recurrent_state_from_the_kv_transfer_is_noticed(
 ):
     def forgetful(settings):
         model, runner = load_model(settings)
-        runner.write_slot = lambda slot, data: None
+        runner.kv.write_slot = lambda slot, data: None
         return model, runner
 
     settings = settings_for(checkpoint(family), redis_url)

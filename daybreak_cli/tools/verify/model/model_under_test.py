@@ -124,7 +124,7 @@ def _transfer_kv(runner: ModelRunner, tokens: int, source: list[int], target: li
     """
     for first in range(0, tokens, BLOCK_TOKENS):
         page, block = first // runner.page_tokens, first % runner.page_tokens // BLOCK_TOKENS
-        data = runner.read_block(source[page], block, min(BLOCK_TOKENS, tokens - first))
-        runner.write_block(target[page], block, data)
+        data = runner.kv.read_block(source[page], block, min(BLOCK_TOKENS, tokens - first))
+        runner.kv.write_block(target[page], block, data)
     if runner.num_slots:
-        runner.write_slot(1, runner.read_slot(0))
+        runner.kv.write_slot(1, runner.kv.read_slot(0))

@@ -235,11 +235,11 @@ def test_stored_state_is_what_a_cpu_worker_stores(npu, real_heads, family):
         sequences.run([(43,)])
         places = [divmod(block, runner.page_tokens // 32) for block in (0, 1)]
         parts = [
-            runner.read_block(sequences.pages[0, page], block, n)
+            runner.kv.read_block(sequences.pages[0, page], block, n)
             for (page, block), n in zip(places, (32, 11), strict=True)
         ]
         # Other state checkpoints are not compared, because the unused entries of an open key pool are
         # unspecified.
-        parts += [runner.read_slot(0)] if family == "kimi_k3" else []
+        parts += [runner.kv.read_slot(0)] if family == "kimi_k3" else []
         stored.append(np.frombuffer(b"".join(parts), np.float32))
     np.testing.assert_allclose(*stored, atol=1e-4)

@@ -129,10 +129,10 @@ def test_state_is_copied_on_the_second_stream_from_any_thread(npu, checkpoint):
 
     def move():
         with Watch():
-            block, state_checkpoint = runner.read_block(1, 0, 32), runner.read_slot(0)
-            runner.write_block(2, 3, block)
-            runner.write_slot(1, state_checkpoint)
-            assert any(block) and (runner.read_block(2, 3, 32), runner.read_slot(1)) == (
+            block, state_checkpoint = runner.kv.read_block(1, 0, 32), runner.kv.read_slot(0)
+            runner.kv.write_block(2, 3, block)
+            runner.kv.write_slot(1, state_checkpoint)
+            assert any(block) and (runner.kv.read_block(2, 3, 32), runner.kv.read_slot(1)) == (
                 block,
                 state_checkpoint,
             )
