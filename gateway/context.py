@@ -102,7 +102,7 @@ class RequestContext:
     @contextlib.asynccontextmanager
     async def until_deadline(self) -> AsyncIterator[None]:
         """Cancel the block and raise DeadlineError if the client's timeout expires during it."""
-        timeout = asyncio.timeout_at(self.deadline)
+        timeout = asyncio.timeout(None if self.deadline is None else self.deadline - time.monotonic())
         try:
             async with timeout:
                 yield

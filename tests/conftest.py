@@ -5,6 +5,7 @@ import signal
 from functools import cache
 
 import pytest
+import uvloop
 
 from daybreak_cli.launcher.private_redis import PrivateRedis
 from testkit.checkpoints import write_checkpoint
@@ -12,6 +13,11 @@ from testkit.checkpoints import write_checkpoint
 # A shell's background job ignores SIGINT, and child processes inherit that. Restore the handler, so that
 # tests can interrupt the processes that they start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_asyncio_loop_factories():
+    """Run async tests on the event loop that the services use."""
+    return {"uvloop": uvloop.new_event_loop}
 
 
 @pytest.fixture(scope="session", autouse=True)

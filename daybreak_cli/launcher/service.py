@@ -17,6 +17,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, NoReturn
 
+import uvloop
+
 from daybreak_cli.launcher.memory import freeze_heap, trim_regularly, tune_malloc
 from daybreak_core.errors import SetupError
 from daybreak_core.host.resources import executor_threads
@@ -83,7 +85,8 @@ def run_service(
     """
     tune_malloc()
     trim_regularly()
-    loop = asyncio.new_event_loop()
+    # Unlike asyncio's loop, uvloop forks to start a subprocess, so services use `subprocess.Popen` for that.
+    loop = uvloop.new_event_loop()
     loop.set_default_executor(ThreadPoolExecutor(executor_threads(), "asyncio"))
     code = loop.run_until_complete(_serve(role, settings, report, port))
     for stream in (sys.stdout, sys.stderr):

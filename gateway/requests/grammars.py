@@ -5,14 +5,15 @@ stack overflowed.
 """
 
 import asyncio
-import contextlib
 import hashlib
 import json
+import socket
+import subprocess
 import sys
-from asyncio.subprocess import PIPE, Process
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 from daybreak_core.chat.parsers.grammar import MAX_GRAMMAR_BYTES, OutputGrammar
 from daybreak_core.errors import RequestError
@@ -51,7 +52,7 @@ class GrammarCompiler:
     def __init__(self, list_tokens: Callable[[], VocabularyData]) -> None:
         self._list_tokens = list_tokens
         self._process_limit = asyncio.Semaphore(PROCESSES)
-        self._idle: list[Process] = []
+        self._idle: list[_Subprocess] = []
         self._compiled: OrderedDict[bytes, str] = OrderedDict()
         self._compiled_bytes = 0
 
@@ -72,13 +73,14 @@ class GrammarCompiler:
     async def close(self) -> None:
         """End the idle subprocesses."""
         while self._idle:
-            await _kill(self._idle.pop())
+            await self._idle.pop().kill()
 
     async def _compile_in_process(self, request: CompileRequest) -> str:
-        self._idle = [process for process in self._idle if process.returncode is None]
+        while self._idle and self._idle[-1].has_ended:
+            await self._idle.pop().kill()
         process = self._idle.pop() if self._idle else await self._start()
         try:
-            answer = await _exchange(process, request.line, COMPILE_SECONDS)
+            answer = await process.exchange(request.line, COMPILE_SECONDS)
         except TimeoutError:
             reason = f"it takes over {COMPILE_SECONDS:.0f} seconds to compile"
             answer = {"error": reason + ", as many `allOf` or `anyOf` together or a large `pattern` can"}
@@ -90,19 +92,15 @@ class GrammarCompiler:
             raise _grammar_error(request.grammar, answer["error"], answer.get("part"))
         return str(answer["grammar"])
 
-    async def _start(self) -> Process:
+    async def _start(self) -> "_Subprocess":
         def describe() -> bytes:
             tokens = self._list_tokens()
             return json.dumps(vars(tokens) | {"tokens": [data.hex() for data in tokens.tokens]}).encode()
 
         vocabulary = await asyncio.to_thread(describe)
         try:
-            # A session of its own keeps Ctrl-C from the process. It exits when its input is closed.
-            process = await asyncio.create_subprocess_exec(
-                sys.executable, "-P", "-m", "gateway.requests.grammar_process",
-                stdin=PIPE, stdout=PIPE, limit=16 * MAX_GRAMMAR_BYTES, start_new_session=True,
-            )  # fmt: skip
-            await _exchange(process, vocabulary, START_SECONDS)
+            process = await _Subprocess.start()
+            await process.exchange(vocabulary, START_SECONDS)
         except (OSError, EOFError) as error:
             raise UnavailableError("The gateway cannot start its grammar compiler. See its log.") from error
         return process
@@ -121,28 +119,53 @@ def _grammar_error(grammar: OutputGrammar, reason: str, part: int | None = None)
     return RequestError(f"`{param}` cannot be enforced: {reason}. Correct or simplify it.", param=param)
 
 
-async def _exchange(process: Process, line: bytes, seconds: float) -> Any:
-    """Send one line to a grammar compiler subprocess, and return the parsed JSON line that it prints.
+@dataclass
+class _Subprocess:
+    """Holds one grammar compiler subprocess, and the socket that is its standard input and output."""
 
-    Raises TimeoutError if no answer arrives within `seconds`, and EOFError if the process exits or its answer
-    is too long. After any error or a cancellation, the process has been ended.
-    """
-    assert process.stdin and process.stdout
-    try:
-        async with asyncio.timeout(seconds):
-            process.stdin.write(line + b"\n")
-            return json.loads(await process.stdout.readuntil())
-    except EOFError:
-        await process.wait()
-        raise
-    except BaseException as error:
-        await _kill(process)
-        if isinstance(error, asyncio.LimitOverrunError):
-            raise EOFError from error
-        raise
+    process: subprocess.Popen[bytes]
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
 
+    @classmethod
+    async def start(cls) -> Self:
+        """Start a subprocess. It exits by itself when the gateway's end of the socket is closed."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            reader, writer = await asyncio.open_unix_connection(sock=ours, limit=16 * MAX_GRAMMAR_BYTES)
+            command = sys.executable, "-P", "-m", "gateway.requests.grammar_process"
+            try:
+                # uvloop's own subprocesses begin with a fork, which is unsafe beside gRPC's threads. A
+                # session of its own keeps Ctrl-C from the process.
+                process = subprocess.Popen(  # noqa: ASYNC220
+                    command, stdin=theirs, stdout=theirs, start_new_session=True
+                )
+            except OSError:
+                writer.close()
+                raise
+        return cls(process, reader, writer)
 
-async def _kill(process: Process) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        process.kill()
-    await process.communicate()
+    @property
+    def has_ended(self) -> bool:
+        return self.writer.is_closing() or self.process.poll() is not None
+
+    async def exchange(self, line: bytes, seconds: float) -> Any:
+        """Send one line to the subprocess, and return the parsed JSON line that it prints.
+
+        Raises TimeoutError if no answer arrives within `seconds`, and EOFError if the process exits or its
+        answer is too long. After any error or a cancellation, the process has been ended.
+        """
+        try:
+            async with asyncio.timeout(seconds):
+                self.writer.write(line + b"\n")
+                return json.loads(await self.reader.readuntil())
+        except BaseException as error:
+            await self.kill()
+            if isinstance(error, asyncio.LimitOverrunError | ConnectionError):
+                raise EOFError from error
+            raise
+
+    async def kill(self) -> None:
+        self.process.kill()
+        self.writer.close()
+        await asyncio.to_thread(self.process.wait)

@@ -152,7 +152,7 @@ class Generation:
         """Wait until the next progress report is due and return True, or return False if woken earlier."""
         self._progress_due_at = self._progress_due_at or time.monotonic() + PROGRESS_SECONDS
         try:
-            async with asyncio.timeout_at(self._progress_due_at):
+            async with asyncio.timeout(self._progress_due_at - time.monotonic()):
                 await self._changed.wait()
         except TimeoutError:
             self._progress_due_at = None
@@ -164,6 +164,19 @@ class Generation:
     def is_unfinished(self, choice: Choice) -> bool:
         """Return whether the choice still has tokens or a finish reason to be generated."""
         return choice.index in self._unfinished
+
+    def add_token(self, choice: Choice, token_id: int) -> None:
+        """Append the next token to a choice that already has one, and pass its text on to the client.
+
+        This is `add` for an update with one token and nothing else. The caller must know that the token comes
+        right after the choice's last one, since no offset is checked. Neither method blocks.
+
+        A stop string or a complete tool call may end the choice here. The caller learns that from
+        `choice.finish_reason`, and then stops the workers. Later tokens are ignored. A pause needs no check:
+        it raises PausedError in the task that is inside `pause.while_unpaused()`, and tokens that arrive
+        before that task has run are kept.
+        """
+        self.add(choice, SequenceUpdate(offset=len(choice.token_ids), token_ids=[token_id]))
 
     def add(self, choice: Choice, update: SequenceUpdate) -> None:
         """Apply a worker's update to a choice, and buffer the resulting delta for the reader.

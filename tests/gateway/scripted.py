@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 import grpc
 import httpx
 import openai
+import uvloop
 
 import daybreak
 from daybreak.v1 import decode_pb2_grpc, prefill_pb2_grpc, vision_pb2_grpc
@@ -265,6 +266,6 @@ class ScriptedMesh:
 
 @functools.cache
 def _background_loop():
-    loop = asyncio.new_event_loop()
+    loop = uvloop.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
