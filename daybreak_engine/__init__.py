@@ -11,6 +11,7 @@ A request passes down through these parts:
 Beside them, `kv_cache/` allocates the KV cache's memory and `weights/` loads checkpoints. `distributed/`
 shards a model among ranks, and `executor/` runs their processes. `calibration/` and `shape_trace/` serve
 `daybreak quantize` and `daybreak plan`, and `probe/` checks a backend's operators against the reference.
+`staging.py` and `accelerator.py` move data to and from a device without making the host wait.
 """
 
 import os

@@ -1,12 +1,20 @@
-"""Wraps what the engine needs from a GPU or an NPU besides operators: streams and memory statistics."""
+"""Wraps what the engine needs from a GPU or an NPU besides operators: copies, events and memory statistics.
+
+Work on an accelerator is asynchronous: a call puts it on a stream and returns. Steps run in order on the
+compute stream, which is every thread's current stream. KV blocks move on a second stream, the copy stream.
+"""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from daybreak_engine.staging import HOST, Event, Staging, torch_dtype
 
 
 @dataclass(frozen=True)
@@ -19,14 +27,18 @@ class DeviceMemory:
     step: int  # Needed by running steps on top of `held`.
 
 
-class Accelerator:
-    """Manages one GPU or NPU: synchronization, a second stream for copies, and memory measurement."""
+class Accelerator(Staging):
+    """Manages one GPU or NPU: asynchronous copies, events, the copy stream, and memory measurement.
+
+    `Staging` documents the methods that it shares with the CPU.
+    """
 
     def __init__(self, device: torch.device, runtime: Any = None) -> None:
         """Wrap `device`. `runtime` is `torch.cuda` or `torch.npu`, which have the same interface.
 
         With None, the runtime is chosen by the device's type.
         """
+        super().__init__(device)
         self.runtime = runtime or torch.get_device_module(device)
         self._index = self.runtime.current_device() if device.index is None else device.index
         self._copy_stream = self.runtime.Stream(self._index)
@@ -34,21 +46,40 @@ class Accelerator:
         # capture.
         self.copy_lock = threading.Lock()
 
+    def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        # Torch caches pinned memory, and reuses a freed block only after the copies that use it have ended.
+        return torch.empty(shape, dtype=dtype, device=HOST, pin_memory=self.device != HOST)
+
+    def upload(self, array: NDArray[Any], out: Tensor | None = None) -> Tensor:
+        # A copy from pageable memory would wait for the stream.
+        staged = self.pinned(array.shape, torch_dtype(array))
+        staged.numpy()[...] = array
+        if out is None:
+            out = torch.empty(array.shape, dtype=staged.dtype, device=self.device)
+        return out.copy_(staged, non_blocking=True)
+
+    def record(self) -> Event:
+        event: Event = self.runtime.Event(blocking=True)  # Without `blocking`, a waiting thread spins.
+        self.runtime.current_stream(self._index).record_event(event)
+        return event
+
+    def wait_event(self, event: Event) -> None:
+        self.runtime.current_stream(self._index).wait_event(event)
+
     def synchronize(self) -> None:
         """Wait for the work on this thread's current stream, but not for other threads' copies."""
         self.runtime.current_stream(self._index).synchronize()
 
     @contextmanager
-    def copying(self) -> Iterator[None]:
-        """Run the enclosed device work on the copy stream, and wait for it on exit.
-
-        The work may overlap a running step, but waits for other copies and for graph capture (`copy_lock`).
-        Any thread may use this.
-        """
+    def copying(self, after: Event | None = None) -> Iterator[None]:
         self.runtime.set_device(self._index)  # A new thread has no current device.
         with self.copy_lock, self.runtime.stream(self._copy_stream):
-            yield
-            self._copy_stream.synchronize()
+            if after is not None:
+                self.wait_event(after)
+            try:
+                yield
+            finally:  # Even after an error, no copy may outlive the block: its pages may get a new owner.
+                self.record().synchronize()
 
     @property
     def peak_bytes(self) -> int:

@@ -22,6 +22,7 @@ from daybreak_engine.backends.paging import gather, scatter, sequences
 from daybreak_engine.kv_cache.device_pools import DevicePools
 from daybreak_engine.kv_cache.pools import Pools, StatePools
 from daybreak_engine.numerics import Numerics
+from daybreak_engine.staging import Staging
 from kvstore.keys import BLOCK_TOKENS
 from quant.rtn import dequantize, fake_quantize_activations
 from quant.schemes import COLUMN_ORDERS, STATIC_SCALES, ZERO_POINTS, QuantizedMatrix, WeightFormat
@@ -77,6 +78,7 @@ class Backend:
     def __init__(self, device: torch.device, accelerator: Accelerator | None = None) -> None:
         self.device = device
         self.accelerator = accelerator or (None if device.type == "cpu" else Accelerator(device))
+        self.staging = self.accelerator or Staging(device)
         self._shape_fallbacks: tuple[str, ...] = ()
 
     def __str__(self) -> str:

@@ -56,11 +56,12 @@ def cuda():
     def nothing(*_):
         return 0
 
-    stream = SimpleNamespace(synchronize=nothing)
+    stream = SimpleNamespace(synchronize=nothing, record_event=nothing, wait_event=nothing)
     idle = "current_device set_device empty_cache reset_peak_memory_stats max_memory_reserved memory_reserved"
     return SimpleNamespace(
         **dict.fromkeys([*idle.split(), "graph_pool_handle"], nothing),
         Stream=lambda *_: stream,
+        Event=lambda blocking: SimpleNamespace(query=lambda: True, synchronize=nothing),
         current_stream=lambda _: stream,
         stream=nullcontext,
         mem_get_info=lambda _: (64 << 20, 64 << 20),

@@ -109,6 +109,7 @@ class Runtime:
             "get_device_name": lambda device: f"Chip {self.chip}",
             "set_compile_mode": lambda jit_compile: None,
             "Stream": lambda device: self._stream("second"),
+            "Event": lambda blocking: SimpleNamespace(query=lambda: True),
             "current_stream": lambda device=None: self.current_stream,
             "set_stream": lambda stream: setattr(self._thread, "stream", stream),
             "stream": self._on_stream,
@@ -129,7 +130,15 @@ class Runtime:
         return getattr(self._thread, "stream", self._main)
 
     def _stream(self, name):
-        return SimpleNamespace(name=name, synchronize=lambda: self.counts.update([f"waits for {name}"]))
+        def wait():
+            self.counts[f"waits for {name}"] += 1
+
+        return SimpleNamespace(
+            name=name,
+            synchronize=wait,
+            record_event=lambda event: setattr(event, "synchronize", wait),
+            wait_event=lambda event: None,
+        )
 
     @contextmanager
     def _on_stream(self, stream):
