@@ -73,9 +73,9 @@ class Accelerator(Staging):
     @contextmanager
     def copying(self, after: Event | None = None) -> Iterator[None]:
         self.runtime.set_device(self._index)  # A new thread has no current device.
+        if after is not None:
+            after.synchronize()  # If the copy stream waited instead, it would hold up other threads' copies.
         with self.copy_lock, self.runtime.stream(self._copy_stream):
-            if after is not None:
-                self.wait_event(after)
             try:
                 yield
             finally:  # Even after an error, no copy may outlive the block: its pages may get a new owner.

@@ -1,11 +1,13 @@
 """Counts the tokens that each MoE layer's router sends to each expert, for the metrics.
 
-A graph replay runs none of the layers' Python code. A captured step therefore ends by copying every router's
-top-k ids into one fixed buffer, and they are counted from there.
+The counts stay on the device. Every step ends by adding to them, inside its graph if it has one, and they are
+copied to the host only when they are read.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -26,68 +28,70 @@ class RouterOutput:
 
 
 class ExpertLoad:
-    """Accumulates, for each MoE layer and expert, the number of tokens that were routed to it."""
+    """Accumulates, for each MoE layer and expert, the number of tokens that were routed to it.
 
-    def __init__(self, ops: Backend, routers: Sequence[RouterOutput], max_graph_rows: int) -> None:
+    A step calls `set_num_tokens` before its forward pass and `count` after it. Neither waits for the device.
+    """
+
+    def __init__(self, ops: Backend, routers: Sequence[RouterOutput], max_rows: int) -> None:
         self._ops, self._routers = ops, routers
         self.layers = np.array([router.layer for router in routers], np.int64)
-        experts = max((router.experts for router in routers), default=0)
-        # The counts, as [layers, experts]. Any thread may read them.
-        self.tokens = np.zeros((len(routers), experts), np.int64)
-        # The offset of each layer in the flattened `tokens`, and that offset for each column of the buffer.
-        self._starts = experts * np.arange(len(routers))
-        self._column_starts = self._starts.repeat([router.active for router in routers] or 0)
-        self._buffer = torch.zeros(
-            max_graph_rows, len(self._column_starts), dtype=torch.int32, device=ops.device
-        )
+        self._experts = max((router.experts for router in routers), default=0)
+        self._counts = torch.zeros(len(routers) * self._experts, dtype=torch.int64, device=ops.device)
+        # With the layers' top-k ids side by side, these are each layer's first column, and for each column
+        # the offset of its layer in the counts.
+        widths = np.array([router.active for router in routers], np.int64)
+        self._first_columns = [0, *widths.cumsum().tolist()]
+        offsets = self._experts * np.arange(len(routers), dtype=np.int32).repeat(widths)
+        self._column_offsets = torch.from_numpy(offsets).to(ops.device)
+        # 1 for each of the step's tokens, and 0 for the padding after them.
+        self._is_token = torch.zeros(max_rows, 1, dtype=torch.int32, device=ops.device)
+        self._num_tokens = 0
 
-    def count_pass(self) -> None:
-        """Add the routing decisions of the latest eager forward pass to the per-expert token counts.
+    def set_num_tokens(self, num_tokens: int) -> None:
+        """Say how many rows of the coming steps are real tokens. Call this outside any graph.
+
+        Further rows are padding, and are not counted. The number starts at 0, which suits dummy steps.
+        """
+        if self._routers and num_tokens != self._num_tokens:
+            low, high = sorted((num_tokens, self._num_tokens))
+            self._is_token[low:high].fill_(int(num_tokens == high))
+            self._num_tokens = num_tokens
+
+    def count(self) -> None:
+        """Add the routing decisions of the latest forward pass to the counts. A graph may capture this call.
 
         Each router's `topk_ids` is cleared, so a pass is counted once. The last layer may have routed fewer
         tokens than the others, or none, because its MLP runs only on the tokens that need logits.
         """
-        if topk_ids := self._take():
-            experts = torch.cat([part.flatten() for part in topk_ids.values()]).cpu().numpy()
-            starts = self._starts[list(topk_ids)].repeat([part.numel() for part in topk_ids.values()])
-            self._count(experts, starts)
+        topk_ids = [router.topk_ids for router in self._routers]
+        first = 0
+        for rows, group in groupby(topk_ids, lambda ids: 0 if ids is None else len(ids)):
+            parts = list(group)
+            if rows:
+                columns = slice(self._first_columns[first], self._first_columns[first + len(parts)])
+                add = partial(self._add, self._column_offsets[columns], self._is_token[:rows])
+                self._ops.in_torch(add, *(part for part in parts if part is not None))
+            first += len(parts)
+        for router in self._routers:
+            router.topk_ids = None
 
-    def gather(self) -> None:
-        """Copy every MoE layer's top-k expert ids into a persistent buffer, for `count_gathered` to read.
+    def read(self) -> NDArray[np.int64]:
+        """Return the counts as [layers, experts]. Any thread may call this, and no step waits for it.
 
-        The routers' own `topk_ids` are cleared. Call this at the end of a step during graph capture, so that
-        each replay repeats the copy. Every layer must have routed every token of the batch.
+        Steps that the device has not finished may be missing, or partly counted.
         """
-        if topk_ids := list(self._take().values()):
-            target = self._buffer[: len(topk_ids[0])]
-            self._ops.in_torch(lambda *parts: target.copy_(torch.cat(parts, dim=1))[:, :1], *topk_ids)
+        if not self._routers:
+            return np.zeros((0, 0), np.int64)
+        with self._ops.staging.copying():
+            download = self._ops.staging.download(self._counts)
+        return download.result()[0].reshape(-1, self._experts).copy()
 
-    def count_gathered(self, rows: int) -> None:
-        """Add the routing decisions of the latest graph replay to the per-expert token counts.
-
-        `rows` is the number of real tokens in the batch. The rest are padding, and are not counted.
-        """
-        if self._routers:
-            self._count(self._buffer[:rows].cpu().numpy(), self._column_starts)
-
-    def clear(self) -> None:
-        """Reset the counts, and discard the expert ids that have not been counted yet."""
-        self._take()
-        self.tokens[:] = 0
-
-    def _count(self, experts: NDArray[np.int32], starts: NDArray[np.int64]) -> None:
-        """Add one to the token count for each expert id in `experts`.
-
-        `starts` has the offset of each id's layer in the flattened counts. Ids are wrapped into range, so
-        that a bad id cannot fail the step.
-        """
-        indices = starts + experts % self.tokens.shape[1]
-        np.add.at(self.tokens.reshape(-1), indices.reshape(-1), 1)
-
-    def _take(self) -> dict[int, Tensor]:
-        """Remove and return the uncounted expert ids, keyed by the router's index."""
-        taken = {}
-        for index, router in enumerate(self._routers):
-            if router.topk_ids is not None:
-                taken[index], router.topk_ids = router.topk_ids, None
-        return taken
+    def _add(self, offsets: Tensor, is_token: Tensor, *topk_ids: Tensor) -> Tensor:
+        """Count the ids of consecutive layers, and return a placeholder, as `Backend.in_torch` requires."""
+        # Non-finite activations can give an id that is out of range, which must not fail the step.
+        indices = torch.cat(topk_ids, dim=1).clamp_(0, self._experts - 1).add_(offsets)
+        # An NPU scatters int32 on its vector cores, but not int64.
+        added = torch.zeros_like(self._counts, dtype=torch.int32)
+        self._counts += added.index_add_(0, indices.flatten(), is_token.expand_as(indices).flatten())
+        return is_token[:1]

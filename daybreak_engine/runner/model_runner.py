@@ -70,7 +70,7 @@ class ModelRunner:
         self._logits = torch.empty(
             max(sequences, LOGIT_ROWS), model.architecture.vocab_size, device=ops.device
         )
-        self._experts = ExpertLoad(ops, loaded.routers, len(self._logits))
+        self._experts = ExpertLoad(ops, loaded.routers, max_rows)
         self._decode_steps: dict[tuple[int, int], Callable[[], None]] = {}
 
         def allocate(pages: int, slots: int) -> None:
@@ -109,7 +109,7 @@ class ModelRunner:
 
     def usage(self) -> RunnerUsage:
         device_bytes = self._ops.accelerator.peak_bytes if self._ops.accelerator else None
-        return RunnerUsage(peak_memory_bytes(), device_bytes, self._experts.layers, self._experts.tokens)
+        return RunnerUsage(peak_memory_bytes(), device_bytes, self._experts.layers, self._experts.read())
 
     def start(self, scheduled_requests: Sequence[ScheduledRequest]) -> Callable[[], list[RunnerOutput]]:
         """Run the step to completion, and return a function that returns its outputs."""
@@ -134,6 +134,7 @@ class ModelRunner:
         rows = sum(scheduled.end - scheduled.start for scheduled in scheduled_requests)
         images = self._inputs.image_rows(scheduled_requests)
         wanted = _rows_needing_logits(scheduled_requests)
+        self._experts.set_num_tokens(rows)
         num_sampled = sum(
             scheduled.num_draft_tokens + 1 for scheduled in scheduled_requests if scheduled.sample
         )
@@ -143,14 +144,12 @@ class ModelRunner:
         if rows == num_sampled == len(wanted) and is_capturable and images is None and not self._eager:
             padding = self._padding(rows) if self._ops.pads_steps and rows == len(scheduled_requests) else []
             self._inputs.fill([*scheduled_requests, *padding])
-            logits = self._copy_to_host(
+            return self._copy_to_host(
                 self._run_captured(rows + len(padding), len(scheduled_requests) + len(padding))[:rows]
             )
-            self._experts.count_gathered(rows)
-            return logits
         self._inputs.fill(scheduled_requests)
         hidden = self._network.forward(self._inputs.batch(rows, len(scheduled_requests), images), wanted)
-        self._experts.count_pass()
+        self._experts.count()
         # Finish all KV writes: once the step returns, other threads may copy its blocks.
         if self._ops.accelerator:
             self._ops.accelerator.synchronize()
@@ -177,7 +176,7 @@ class ModelRunner:
                 list(self._compute_logits(hidden[:LOGIT_ROWS]))
             elif self._network.is_last:  # A decode step computes all its logits at once.
                 self._network.compute_logits(hidden)
-        self._experts.clear()
+            self._experts.count()
 
     def _padding(self, sequences: int) -> list[ScheduledRequest]:
         """Return dummy one-token requests that pad a decode step to 1, 2, 4 or a multiple of 8 requests.
@@ -209,7 +208,7 @@ class ModelRunner:
                 hidden = network.forward(batch)
                 if network.is_last:
                     self._ops.copy(network.compute_logits(hidden), out)
-                self._experts.gather()
+                self._experts.count()
 
             self._decode_steps[rows, sequences] = self._ops.capture_graph(step)
         return out
