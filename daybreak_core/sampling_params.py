@@ -167,6 +167,11 @@ class SamplingParams:
         (0, MAX_TOP_LOGPROBS),
     )
 
+    @property
+    def has_penalties(self) -> bool:
+        """Whether a penalty makes sampling depend on the tokens so far."""
+        return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+
 
 # The parameters that a request may set, by name.
 PARAMETERS = {

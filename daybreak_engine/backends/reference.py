@@ -16,9 +16,10 @@ from torch import Tensor
 from daybreak_core.architectures.layers import Activation, Gating, Routing
 from daybreak_core.architectures.state import StateLayout
 from daybreak_engine.accelerator import Accelerator
-from daybreak_engine.backends import attention, delta_rule
+from daybreak_engine.backends import attention, delta_rule, sampling
 from daybreak_engine.backends.forward_batch import ForwardBatch, Pages
 from daybreak_engine.backends.paging import gather, scatter, sequences
+from daybreak_engine.backends.sampling_inputs import SamplingBatch, SamplingOptions, SamplingState, VocabShard
 from daybreak_engine.kv_cache.device_pools import DevicePools
 from daybreak_engine.kv_cache.pools import Pools, StatePools
 from daybreak_engine.numerics import Numerics
@@ -74,6 +75,13 @@ class Backend:
     largest_state: int | None = None
     # Whether decode batches are padded to a few sizes, because each captured graph is costly.
     pads_steps = False
+    # The values of `SamplingBatch.options` that are worth a graph each, cheapest first. The last is ALL.
+    sampling_variants: tuple[SamplingOptions, ...] = (
+        SamplingOptions.GREEDY,
+        SamplingOptions.RANDOM,
+        SamplingOptions.RANDOM | SamplingOptions.FILTERS,
+        SamplingOptions.ALL,
+    )
 
     def __init__(self, device: torch.device, accelerator: Accelerator | None = None) -> None:
         self.device = device
@@ -538,6 +546,27 @@ class Backend:
         topk_indices = self.indexer_topk(index.queries, index.head_weights, index.keys, batch, index.count)
         attended = self.latent_attention(queries, q_pe, latents, k_pe, batch, topk_indices, scale)
         return attended, topk_indices
+
+    def sample(
+        self, logits: Tensor, batch: SamplingBatch, state: SamplingState, shard: VocabShard, out: Tensor
+    ) -> None:
+        """Sample a token from each position's logits into the int32 `out`, and add it to `state`'s counts.
+
+        `logits` is [positions, this rank's shard of the vocabulary], and is left unchanged. Every rank of the
+        shard's group must call this, and all get the same ids. `sampling.py` defines the draw.
+
+        A position gets NO_TOKEN if its logits have a NaN or +inf, if no token is allowed, or if an earlier
+        position of its request did not sample its draft token.
+        """
+        out.copy_(sampling.sample(logits, batch, state, shard))
+
+    def logprobs(self, logits: Tensor, token_ids: Tensor, shard: VocabShard, out: Tensor) -> None:
+        """Write the log-softmax of each position's logits, at `token_ids` and at the likeliest tokens.
+
+        `logits` is sharded as for `sample`, and `out` is [positions, LOGPROBS_WIDTH]. Ties go to the lower
+        id. Where fewer tokens than MAX_TOP_LOGPROBS are possible, the remaining ids are NO_TOKEN.
+        """
+        out.copy_(sampling.logprobs(logits, token_ids, shard))
 
 
 FUSIONS = ("fused_add_norm", "indexed_attention")

@@ -6,6 +6,7 @@ from itertools import chain
 from torch import Tensor
 
 from daybreak_engine.backends.forward_batch import ForwardBatch
+from daybreak_engine.backends.sampling_inputs import VocabShard
 from daybreak_engine.distributed.placement import ShardedDimension
 from daybreak_engine.layers.context import Residual
 from daybreak_engine.layers.parameters import Matrix, TensorSlice, WeightScope
@@ -158,17 +159,25 @@ class MergedLinear:
 
 
 class LmHead:
-    """Projects final hidden states to logits.
+    """Projects final hidden states to logits, which it multiplies by `scale`.
 
-    Tensor parallelism divides the vocabulary among the ranks, and the result is all-gathered.
+    Tensor parallelism divides the vocabulary among the ranks. Sampling works on each rank's own `shard`, and
+    only calling the object all-gathers the logits.
     """
 
-    def __init__(self, scope: WeightScope, hidden: int, vocab_size: int) -> None:
+    def __init__(self, scope: WeightScope, hidden: int, vocab_size: int, scale: float = 1.0) -> None:
         self.scope, self.tokens = scope, ShardedDimension(vocab_size, "tokens", units=(1,))
+        self.vocab_size, self.scale = vocab_size, scale
+        self.shard = VocabShard(scope.shard(self.tokens), scope.placement.tensor)
         self.linear = Linear(
-            scope.with_precision(Precision.HIGH), hidden, vocab_size, rows=scope.shard(self.tokens)
+            scope.with_precision(Precision.HIGH), hidden, vocab_size, rows=self.shard.token_ids
         )
         self.weight = self.linear.weight
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.scope.all_gather(self.tokens, self.linear(x))
+        return self.scope.all_gather(self.tokens, self.shard_logits(x))
+
+    def shard_logits(self, x: Tensor) -> Tensor:
+        """Return the logits of this rank's shard of the vocabulary."""
+        logits = self.linear(x)
+        return logits if self.scale == 1 else self.scope.ops.scale(logits, self.scale)

@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, final
 
 from torch import Tensor
 
 from daybreak_engine.backends.forward_batch import ForwardBatch
+from daybreak_engine.layers.basic import LmHead
 from daybreak_engine.layers.context import Residual
 
 
@@ -21,6 +22,7 @@ class LanguageModel(ABC):
     """Runs one rank's share of a language model, and gives access to its vision encoder if it has one."""
 
     num_layers: int  # The number of decoder layers, over all pipeline stages.
+    head: LmHead
     # A generator function from images, each [3, height, width], to the embeddings of all of them. It yields
     # None after each encoder layer, so that the caller can stop early, and yields the embeddings last.
     vision_encoder: Callable[[Sequence[Tensor]], Iterator[Tensor | None]] | None = None
@@ -42,6 +44,10 @@ class LanguageModel(ABC):
         stage returns the input for the next one.
         """
 
-    @abstractmethod
+    @final
     def compute_logits(self, hidden: Tensor) -> Tensor:
-        """Return the [rows, vocabulary size] logits for final hidden states from `forward`."""
+        """Return the [rows, vocabulary size] logits for final hidden states from `forward`.
+
+        This is for tools that need whole logits. The sampler uses `head`, and gathers nothing.
+        """
+        return self.head(hidden)

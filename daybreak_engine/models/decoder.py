@@ -79,8 +79,7 @@ class DecoderModel(LanguageModel):
         self.embedding = Embedding(scope / "embed_tokens", spec.vocab_size, hidden)
         self.rotary = RotaryEmbedding(scope, spec.rope) if spec.rope else None
         self.layers = [self.build_layer(scope.layer(index), index) for index in range(spec.num_layers)]
-        head = scope / "embed_tokens" if spec.tied_embeddings else root / "lm_head"
-        self.head = LmHead(head, hidden, spec.vocab_size)
+        self.head = self.build_head(scope / "embed_tokens" if spec.tied_embeddings else root / "lm_head")
         self.norm = RmsNorm(scope / "norm", hidden, spec.norm_eps, self.head.weight, spec.norm_offset)
         if spec.has_mtp_layer:
             self.unused_tensors += rf"|.*model\.layers\.{spec.num_layers}\..*"
@@ -99,6 +98,10 @@ class DecoderModel(LanguageModel):
     def build_moe(self, scope: WeightScope, moe: Moe) -> FeedForward:
         """Build a layer's mixture of experts. Subclasses override this to use other tensor names."""
         return MixtureOfExperts(scope / "mlp", self.spec.hidden_size, moe)
+
+    def build_head(self, scope: WeightScope) -> LmHead:
+        """Build the LM head. A family overrides this to change the logits."""
+        return LmHead(scope, self.spec.hidden_size, self.spec.vocab_size)
 
     def forward(
         self,
@@ -119,9 +122,6 @@ class DecoderModel(LanguageModel):
         if not self.placement.is_last:
             return IntermediateTensors(residual, context.topk_indices)
         return self.final_norm(residual)
-
-    def compute_logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden)
 
     def make_context(self, batch: ForwardBatch) -> ForwardContext:
         """Compute what all layers need for this batch, such as the rotary cosines and sines.

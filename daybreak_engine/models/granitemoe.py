@@ -1,10 +1,9 @@
 """Implements Granite MoE."""
 
-from torch import Tensor
-
 from daybreak_core.architectures.families import granitemoe
 from daybreak_core.architectures.layers import Moe
 from daybreak_engine.backends.forward_batch import ForwardBatch
+from daybreak_engine.layers.basic import LmHead
 from daybreak_engine.layers.context import Residual
 from daybreak_engine.layers.feed_forward import FeedForward, MixtureOfExperts
 from daybreak_engine.layers.parameters import WeightScope
@@ -25,5 +24,5 @@ class GraniteMoeModel(DecoderModel):
     def embed(self, batch: ForwardBatch) -> Residual:
         return [self.ops.scale(self.embedding(batch), self.spec.embedding_scale)]
 
-    def compute_logits(self, hidden: Tensor) -> Tensor:
-        return self.ops.scale(self.head(hidden), 1 / self.spec.logits_divisor)
+    def build_head(self, scope: WeightScope) -> LmHead:
+        return LmHead(scope, self.spec.hidden_size, self.spec.vocab_size, 1 / self.spec.logits_divisor)
