@@ -21,6 +21,7 @@ from gateway.admission.tenants import Keyring
 from gateway.context import RequestContext
 from gateway.errors import OverloadedError, UnavailableError
 from gateway.observability.metrics import GatewayMetrics
+from gateway.observability.spans import TraceListener
 from gateway.requests.image_urls import ImageFetcher
 from gateway.requests.input_processor import length_limits
 from gateway.requests.prompts import Prompt
@@ -51,6 +52,7 @@ class Gateway:
         self.admission = Admission(settings, node, self.catalog)
         self._traffic = Traffic(node, self.catalog)
         self.rollouts = Rollouts(node, self.catalog, self._traffic)
+        self.trace_listeners: list[TraceListener] = []
         self._fetcher = ImageFetcher(settings.allowed_media_domains)
         self._running: set[Generation] = set()
 
@@ -62,8 +64,8 @@ class Gateway:
         closes.
         """
         request, trace = context.request, context.trace
-        recording = trace.recording(self.node.tracing.tracer, request, context.tenant.name, context.journal)
-        context.cleanup.enter_context(recording)
+        trace.begin(self.node.tracing, self.trace_listeners, request, context.tenant.name, context.journal)
+        context.cleanup.push(lambda _, error, __: trace.finish(error))
         with activate_span(trace.root):
             self.check_not_draining()
             async with context.until_deadline():

@@ -64,13 +64,15 @@ class Tracing:
             Resource.create(attributes).merge(OTELResourceDetector().detect()),
             shutdown_on_exit=False,
         )
+        self.has_processor = False  # Whether anything receives the spans.
         if processor:
             self.add_processor(processor)
         self.tracer = self._provider.get_tracer("daybreak")
         self._flush = threading.Thread(target=self._provider.shutdown, name="flush", daemon=True)
 
     def add_processor(self, processor: SpanProcessor) -> None:
-        """Add a span processor. In a gateway it receives every span, even those that are not exported."""
+        """Add a span processor, which receives the spans of the sampled traces."""
+        self.has_processor = True
         self._provider.add_span_processor(processor)
 
     @contextlib.contextmanager
@@ -122,14 +124,20 @@ def trace_headers() -> dict[str, str]:
     return headers
 
 
-@contextlib.contextmanager
-def activate_span(span: Span) -> Iterator[None]:
-    """Make `span` current, so that calls, tasks and log records that begin in the block belong to it."""
-    token = context.attach(trace.set_span_in_context(span))
-    try:
-        yield
-    finally:
-        context.detach(token)
+class activate_span:
+    """Makes a span current, so that calls, tasks and log records that begin in a `with` block belong to it.
+
+    This is a class because `contextlib.contextmanager` would double the cost.
+    """
+
+    def __init__(self, span: Span) -> None:
+        self._span = span
+
+    def __enter__(self) -> None:
+        self._token = context.attach(trace.set_span_in_context(self._span))
+
+    def __exit__(self, *_: object) -> None:
+        context.detach(self._token)
 
 
 def _drop_malformed_limits() -> None:
@@ -171,34 +179,12 @@ def _exporter(protocol: str) -> SpanExporter:
     return over_http.OTLPSpanExporter()
 
 
-def _sampler(role: str, *, is_exported: bool) -> sampling.Sampler:
-    """Return the trace sampler for a service of `role`.
+def _sampler(role: str, *, is_exported: bool) -> sampling.Sampler | None:
+    """Return the trace sampler for a service of `role`, or None for the one that OTEL_TRACES_SAMPLER names.
 
     The gateway decides whether each trace is exported, and workers follow that decision. `is_exported` says
-    whether this service has an exporter. Without one, a gateway still records its spans in memory, and other
-    services record nothing.
-
-    The SDK has no public way to read OTEL_TRACES_SAMPLER, so a throwaway provider reads it.
+    whether this service has an exporter.
     """
-    if role != "gateway":
-        return sampling.DEFAULT_OFF if is_exported else sampling.ALWAYS_OFF
-    return _RecordAll(TracerProvider(shutdown_on_exit=False).sampler if is_exported else sampling.ALWAYS_OFF)
-
-
-class _RecordAll(sampling.Sampler):
-    """Wraps a trace sampler so that unsampled spans are still recorded in memory, though not exported.
-
-    The gateway's web console shows them.
-    """
-
-    def __init__(self, exported: sampling.Sampler) -> None:
-        self._exported = exported
-
-    def should_sample(self, *arguments: Any, **options: Any) -> sampling.SamplingResult:
-        result = self._exported.should_sample(*arguments, **options)
-        if result.decision.is_recording():
-            return result
-        return sampling.SamplingResult(sampling.Decision.RECORD_ONLY, trace_state=result.trace_state)
-
-    def get_description(self) -> str:
-        return f"RecordAll{{{self._exported.get_description()}}}"
+    if role == "gateway":
+        return None
+    return sampling.DEFAULT_OFF if is_exported else sampling.ALWAYS_OFF

@@ -29,7 +29,7 @@ class ConsoleState:
         self._poller = MemberPoller(gateway.node)
         self._history = ChartHistory(time.monotonic())
         self._timelines = RequestTimelines(self._schedule_token_count, self._record_request)
-        gateway.node.tracing.add_processor(self._timelines)
+        gateway.trace_listeners.append(self._timelines)
         self._count_timer: asyncio.TimerHandle | None = None
         self._counted = WeakKeyDictionary[RevisionMetrics, float]()
         self._lock = asyncio.Lock()
@@ -98,8 +98,7 @@ class ConsoleState:
         since a tracing span reports its tokens only when the reply ends.
         """
         for metrics in (revision.metrics for revision in self._gateway.catalog.revisions()):
-            [family] = metrics.generated_tokens.collect()
-            total = next(sample.value for sample in family.samples if sample.name.endswith("_total"))
+            total = metrics.generated_tokens.value
             self._history.record_tokens(time.monotonic(), total - self._counted.get(metrics, 0))
             self._counted[metrics] = total
         self._count_timer = None

@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from weakref import WeakValueDictionary
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
+from prometheus_client import CollectorRegistry, Gauge, Metric
 
 from daybreak_core.telemetry.metrics import (
-    BUCKETS,
     PREEMPTIONS,
     PREFIX,
     QUEUE_TIME,
@@ -21,6 +20,7 @@ from daybreak_core.telemetry.metrics import (
     with_labels,
 )
 from gateway.errors import OverloadedError, ServingError
+from gateway.observability.instruments import Counter, Histogram
 
 # These label values are exposed at 0 from the start, so that `rate()` sees their first increase. A failure
 # with another code gets its series when it first happens.
@@ -39,9 +39,9 @@ class RevisionMetrics:
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
-        counter = partial(Counter, namespace=PREFIX, registry=self.registry)
+        counter = partial(Counter, self.registry)
         gauge = partial(Gauge, namespace=PREFIX, registry=self.registry)
-        histogram = partial(Histogram, namespace=PREFIX, registry=self.registry, buckets=BUCKETS)
+        histogram = partial(Histogram, self.registry)
 
         self.time_to_first_token = histogram(
             "time_to_first_token_seconds", "Time from arrival to a choice's first token."
@@ -49,17 +49,17 @@ class RevisionMetrics:
         self.inter_token_latency = histogram("inter_token_latency_seconds", "Time between a choice's deltas.")
         self.e2e_latency = histogram("e2e_request_latency_seconds", "Time from arrival to a choice's end.")
         self.queue_time = histogram(*QUEUE_TIME)
-        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests.")
-        self.cached_tokens = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
-        self.generated_tokens = counter("generation_tokens", "Generated tokens.")
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests.").labels()
+        self.cached_tokens = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.").labels()
+        self.generated_tokens = counter("generation_tokens", "Generated tokens.").labels()
         self.finished = counter("request_success", "Choices that were completed.", ["finished_reason"])
         self.routes = counter("routes", "Attempts, by whether a prefill worker ran the prompt.", ["route"])
-        self.migrations = counter("migrations", "Replies moved off a draining worker.")
-        self.resumptions = counter("resumptions", "Streams that were resumed here.")
-        self.preemptions = counter(*PREEMPTIONS)
+        self.migrations = counter("migrations", "Replies moved off a draining worker.").labels()
+        self.resumptions = counter("resumptions", "Streams that were resumed here.").labels()
+        self.preemptions = counter(*PREEMPTIONS).labels()
         self._failures = counter("request_failure", "Valid requests that failed.", ["reason"])
         self._failovers = counter("failovers", "Attempts that were retried.", ["reason"])
-        self._retries = counter("retries", "Failovers, whatever their reason.")
+        self._retries = counter("retries", "Failovers, whatever their reason.").labels()
         self._open = gauge(*RUNNING), gauge("num_requests_in_flight", "Requests being answered.")
         self._waiting = gauge(*WAITING)
         for metric, label_values in (
@@ -95,7 +95,7 @@ class GatewayMetrics:
 
     def __init__(self, own_model: str) -> None:
         self._own_model, self._registry = own_model, CollectorRegistry()
-        counter = partial(Counter, namespace=PREFIX, registry=self._registry)
+        counter = partial(Counter, self._registry)
         gauge = partial(Gauge, namespace=PREFIX, registry=self._registry)
 
         self._rejections = counter(
@@ -123,7 +123,7 @@ class GatewayMetrics:
 
         If the request's model is not known yet, the count is labelled with the gateway's default model.
         """
-        self._rejections.labels(error.model_name or self._own_model, error.code).inc()
+        self._rejections.labels(error.model_name or self._own_model, str(error.code)).inc()
 
     def record_unserved(self, model_name: str, revision: str, error: ServingError) -> None:
         """Count a request that failed because its model revision has no worker or could not be loaded."""

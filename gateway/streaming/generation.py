@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Self
 
-from daybreak.v1.inference_pb2 import Progress, Usage
+from daybreak.v1.inference_pb2 import Progress
 from daybreak.v1.sequence_pb2 import SequenceUpdate
 from daybreak_core.errors import RequestError
 from gateway.context import REVISION_HEADER, ROUTE_HEADER, RequestContext
@@ -15,7 +15,7 @@ from gateway.requests.request import GenerationRequest
 from gateway.revisions.revision import Revision
 from gateway.streaming.flow_control import PauseGate
 from gateway.streaming.journal import RENEW_SECONDS, Journal
-from gateway.streaming.output_processor import Choice, Delta
+from gateway.streaming.output_processor import Choice, Delta, TokenUsage
 from gateway.streaming.progress import PrefillProgress
 
 PROGRESS_SECONDS = 1.0
@@ -89,21 +89,21 @@ class Generation:
         """The response headers that name the request's route and revision."""
         return {ROUTE_HEADER: self.route, REVISION_HEADER: self.revision.name}
 
-    def usage(self) -> Usage:
+    def usage(self) -> TokenUsage:
         """Return the request's token counts so far.
 
         Prompt and cached tokens count once for each prompt, whatever `n` is. Completion tokens are summed
         over all choices, and include those from a resumed stream's earlier connections.
         """
-        one_for_each_prompt = self.choices[:: self.request.n]
-        # The client of a resumed stream may have more of a choice than the journal does.
-        lengths = map(max, (len(choice.token_ids) for choice in self.choices), self.position.offsets)
-        return Usage(
-            prompt_tokens=sum(len(choice.prompt.token_ids) for choice in one_for_each_prompt),
-            completion_tokens=sum(lengths),
-            cached_tokens=sum(choice.cached_tokens or 0 for choice in one_for_each_prompt),
-            reasoning_tokens=sum(choice.reasoning_tokens for choice in self.choices),
-        )
+        prompt = completion = cached = reasoning = 0
+        for choice in self.choices:
+            # The client of a resumed stream may have more of a choice than the journal does.
+            completion += max(len(choice.token_ids), self.position.offsets[choice.index])
+            reasoning += choice.reasoning_tokens
+            if choice.index % self.request.n == 0:
+                prompt += len(choice.prompt.token_ids)
+                cached += choice.cached_tokens or 0
+        return TokenUsage(prompt, completion, cached, reasoning)
 
     def progress(self) -> Progress:
         """Return how many of the prompts' tokens the workers have computed."""

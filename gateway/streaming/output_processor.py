@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 from daybreak.v1.inference_pb2 import TokenLogprobs, ToolCallDelta
 from daybreak.v1.sequence_pb2 import Sampling, SequenceUpdate
@@ -32,6 +33,15 @@ class Delta:
     reasoning: str = ""
     tool_calls: Sequence[ToolCallDelta] = ()
     stop_string: str | None = None
+
+
+class TokenUsage(NamedTuple):
+    """Counts a request's tokens. Usage in inference.proto explains the fields."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    reasoning_tokens: int
 
 
 def merge_deltas(deltas: Sequence[Delta]) -> Delta:

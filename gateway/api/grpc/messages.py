@@ -11,7 +11,7 @@ from gateway.requests.image_urls import image_part
 from gateway.requests.json_limits import JsonReader
 from gateway.requests.request import GenerationRequest, OutputFormat, PromptSource, TextPrompt, TokensPrompt
 from gateway.streaming.generation import Generation
-from gateway.streaming.output_processor import Delta
+from gateway.streaming.output_processor import Delta, TokenUsage
 
 CHAT_FIELDS = (
     "tools", "tool_choice", "allowed_tools", "parallel_tool_calls", "reasoning_effort",
@@ -48,7 +48,7 @@ def read_request(request: pb.GenerateRequest, *, add_generation_prompt: bool = T
     return read_embedded_json(GenerationRequest(prompts=prompts, **given), reader)
 
 
-def write_delta(delta: Delta, generation: Generation, usage: pb.Usage | None) -> pb.GenerateResponse:
+def write_delta(delta: Delta, generation: Generation, usage: TokenUsage | None) -> pb.GenerateResponse:
     """Convert a delta to a `GenerateResponse`. `usage` is given only for the stream's last response."""
     return pb.GenerateResponse(
         request_id=generation.id,
@@ -62,7 +62,7 @@ def write_delta(delta: Delta, generation: Generation, usage: pb.Usage | None) ->
         prompt_logprobs=delta.prompt_logprobs,
         finish_reason=delta.finish_reason or "",
         stop_string=delta.stop_string or "",
-        usage=usage,
+        usage=pb.Usage(**usage._asdict()) if usage else None,
         seed=generation.seed,
         revision=generation.revision.name,
     )

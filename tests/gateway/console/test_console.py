@@ -16,6 +16,7 @@ import daybreak
 from daybreak.v1.admin_pb2 import StatusResponse
 from gateway.console import history, state, timelines
 from gateway.console.history import ChartHistory
+from gateway.observability.spans import MAX_STEPS, RequestSpans
 from tests.gateway.admission.test_tenants import entry
 from tests.gateway.conftest import image_part, png, user
 from tests.gateway.scripted import ScriptedMesh, until
@@ -79,16 +80,16 @@ def test_what_is_kept_is_bounded_and_trouble_outlasts_the_rest(bare_mesh, always
     bare_mesh.script.faults = {}
     for _ in range(timelines.MAX_RECENT + 1):
         bare_mesh.client.generate("a", max_tokens=1)
-    bare_mesh.client.generate("a", n=2 * timelines.MAX_STEPS, max_tokens=1)
+    bare_mesh.client.generate("a", n=2 * MAX_STEPS, max_tokens=1)
     until(lambda: look(bare_mesh)["requests"][0]["outcome"] == "done")
     requests = look(bare_mesh)["requests"]
     assert [request["outcome"] for request in requests] == ["done"] * timelines.MAX_RECENT + ["failed"]
-    assert len(requests[0]["steps"]) == timelines.MAX_STEPS <= requests[0]["steps_left_out"]
+    assert len(requests[0]["steps"]) == MAX_STEPS <= requests[0]["steps_left_out"]
 
 
 def test_a_request_is_let_go_however_it_ends(bare_mesh):
     def held():
-        return sum(type(each) is timelines._OpenRequest for each in gc.get_objects())
+        return sum(type(each) is RequestSpans and each.root.is_recording() for each in gc.get_objects())
 
     gc.collect()
     before = held()
@@ -100,6 +101,7 @@ def test_a_request_is_let_go_however_it_ends(bare_mesh):
     with bare_mesh.http.stream("POST", "/v1/completions", json={"prompt": "a", "stream": True}):
         assert held() == before + 1
     until(lambda: held() == before)
+    assert look(bare_mesh)["gateway"]["running"] == 0
 
 
 def test_a_resumed_stream_is_listed_and_not_charted_again(bare_mesh, always_fresh):
