@@ -1,7 +1,8 @@
-"""Times requests to a running server, and lists a mesh's processes."""
+"""Times requests to a running server, and measures the CPU time of a mesh's processes."""
 
 import json
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,8 @@ import httpx
 import psutil
 
 from testkit.mesh.processes import Mesh
+
+ROLES = ("gateway", "vision", "prefill", "decode", "kvstore")
 
 
 @dataclass(frozen=True)
@@ -52,3 +55,38 @@ def timed(http: httpx.Client, **body: Any) -> Timing:
 def processes(mesh: Mesh) -> list[psutil.Process]:
     """Return the processes of a mesh: the launcher, its services and its Redis."""
     return [psutil.Process(mesh.process.pid), *mesh.descendants()]
+
+
+def named_processes(mesh: Mesh) -> dict[str, psutil.Process]:
+    """Return a mesh's processes by names such as "gateway", "gateway 2", "decode rank 1" and "redis"."""
+    launcher, *others = processes(mesh)
+    names, seen = {launcher: "launcher"}, Counter[str]()
+    for process in others:  # A parent comes before its children.
+        command, parent = process.cmdline(), names[process.parent()]
+        if "redis" in process.name():
+            kind = "redis"
+        elif "daybreak_engine.executor.rank" in command:
+            kind = f"{parent} rank {command[-1]}"
+        else:
+            kind = next((role for role in ROLES if role in command), f"{parent} child")
+        seen[kind] += 1
+        names[process] = kind if seen[kind] == 1 else f"{kind} {seen[kind]}"
+    return {name: process for process, name in names.items()}
+
+
+class CpuMeter:
+    """Measures the CPU time, user plus system, that each of a mesh's processes uses from now on."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._processes = named_processes(mesh)
+        self.reset()
+
+    def reset(self) -> None:
+        self._start = self._totals()
+
+    def seconds(self) -> dict[str, float]:
+        """Return the CPU seconds so far, by the names of `named_processes`."""
+        return {name: total - self._start[name] for name, total in self._totals().items()}
+
+    def _totals(self) -> dict[str, float]:
+        return {name: sum(process.cpu_times()[:2]) for name, process in self._processes.items()}

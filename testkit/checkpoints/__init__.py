@@ -2,7 +2,7 @@
 
 No tensor is left at 0 or 1, so a skipped norm, bias, gate or clamp changes the logits. `write_checkpoint`
 picks the family's writer: `decoders`, `hybrids`, `kimi`, `qwen`, or else `plain`. `common` holds their
-tokenizer.
+tokenizer. `minimal` writes the nearly free model on which benchmarks measure the host's work.
 """
 
 from importlib import import_module
