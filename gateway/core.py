@@ -18,6 +18,7 @@ from daybreak_core.settings import Settings
 from daybreak_core.telemetry.tracing import activate_span
 from gateway.admission.controller import Admission
 from gateway.admission.tenants import Keyring
+from gateway.api_servers.client import CoordinatorClient
 from gateway.context import RequestContext
 from gateway.errors import OverloadedError, UnavailableError
 from gateway.observability.metrics import GatewayMetrics
@@ -39,17 +40,20 @@ from gateway.streaming.output_processor import Choice
 class Gateway:
     """Serves parsed REST and gRPC requests, and owns the API keys, models, quotas and metrics."""
 
-    def __init__(self, settings: Settings, model: Model, node: Node) -> None:
+    def __init__(
+        self, settings: Settings, model: Model, node: Node, coordinator: CoordinatorClient | None = None
+    ) -> None:
         """Create a gateway whose default model is `model`. Other models are discovered from their workers.
 
-        `node` is this process's connection to Redis and to the other services.
+        `node` is this process's connection to Redis and to the other services. `coordinator` is given if
+        this process is one of several API servers.
         """
-        self.node = node
+        self.node, self.coordinator = node, coordinator
         self.keyring = Keyring(settings)
         self.journals = Journals(node, settings.resume_timeout)
         self.metrics = GatewayMetrics(model.name)
-        self.catalog = Catalog(settings, model, node, self.metrics)
-        self.admission = Admission(settings, node, self.catalog)
+        self.catalog = Catalog(settings, model, node, self.metrics, coordinator)
+        self.admission = Admission(settings, node, self.catalog, coordinator)
         self._traffic = Traffic(node, self.catalog)
         self.rollouts = Rollouts(node, self.catalog, self._traffic)
         self.trace_listeners: list[TraceListener] = []
@@ -93,7 +97,8 @@ class Gateway:
         with contextlib.ExitStack() as stack:
             stack.enter_context(revision.serving())
             try:
-                stack.enter_context(self.admission.queue_space(context, revision))
+                await self.admission.reserve_queue_space(context, revision)
+                stack.callback(revision.queue.leave, *context.queue_entries)
                 request = await self._resolve_inputs(context, revision)
                 choices = await self._make_choices(context, request, revision)
                 generation = Generation(context, request, choices, revision)
@@ -185,9 +190,10 @@ class Gateway:
         resumable streams are failed with a "shutting down" error, so that their clients resume them on that
         gateway. All other requests are left to finish.
         """
-        if any(member.id != self.node.id for member in self.node.members.ready("gateway")):
+        members = self.node.members
+        if any(member.id != members.me.service_id for member in members.ready("gateway")):
             for generation in self._running:
-                if generation.journal and not self.node.members.redis_away:
+                if generation.journal and not members.redis_away:
                     generation.fail(_shutting_down())
         return not self._running
 

@@ -5,10 +5,11 @@ import contextlib
 import logging
 import resource
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import uvicorn
+from prometheus_client import Metric
 
 from daybreak.v1.revision_pb2_grpc import add_CanaryServicer_to_server
 from daybreak_core.architectures.registry import open_model
@@ -63,7 +64,11 @@ async def serve(settings: Settings, drain_signal: DrainSignal | None = None) -> 
         model = await asyncio.to_thread(open_model, settings)
         gateway = await asyncio.to_thread(Gateway, settings, model, node)
         add_CanaryServicer_to_server(gateway.rollouts, node.server)
-        node.metrics, node.can_serve = gateway.metrics.collect, lambda: not gateway.catalog.missing_roles()
+
+        async def metrics() -> Iterable[Metric]:
+            return gateway.metrics.collect()
+
+        node.metrics, node.can_serve = metrics, lambda: not gateway.catalog.missing_roles()
         node.waits_for_workers = lambda: gateway.catalog.has_been_ready
         gateway.metrics.key_file_broken.set_function(gateway.keyring.is_file_broken)
         promotions = Promotions(settings, node, model.name, gateway.catalog.chart)

@@ -82,7 +82,8 @@ async def measure(url, args):
         await asyncio.sleep(1)
         assert len(router.usable("prefill") + router.usable("decode")) == args.workers
         for load in (router.loads.of[member.id] for member in node.members.all()):
-            load.calls, load.last_turn = random.randrange(20, 24), 1
+            load.call_count.add(random.randrange(20, 24))
+            load.last_turn = 1
             load.rate, load.rate_expires_at = random.uniform(9000, 11_000), float("inf")
         planner, medians = Planner(settings, node, router), []
         for name, case in cases.items():

@@ -82,6 +82,14 @@ class Member:
     # For a store node: the id that is hashed to assign KV blocks to it, and the number of replicas per block.
     placement: str = ""
     replicas: int = 0
+    # For one of a gateway's several API server processes, the id of that gateway. Such a record publishes
+    # traffic splits, but is not listed as a service.
+    parent: str = ""
+
+    @property
+    def service_id(self) -> str:
+        """Return the id under which operators and other services know this process."""
+        return self.parent or self.id
 
     @cached_property
     def site(self) -> tuple[str, str]:
@@ -300,6 +308,7 @@ class Membership:
         self._wake_waiters()
 
     def _update(self, members: dict[str, Member]) -> None:
+        members = {name: member for name, member in members.items() if not member.parent}
         if members != self._members:
             self._members = dict(sorted(members.items()))
             self._wake_waiters()

@@ -89,7 +89,7 @@ class Node(AdminServicer):
         self.members = Membership(redis, settings, me)
         # A gateway replaces these hooks. They return its metrics beyond those in its status, and whether it
         # has the workers that it needs to serve.
-        self.metrics: Callable[[], Iterable[Metric]] = tuple
+        self.metrics: Callable[[], Awaitable[Iterable[Metric]]] | None = None
         self.can_serve: Callable[[], bool] = lambda: True
         # Whether a gateway that lacks workers holds requests until they return.
         self.waits_for_workers: Callable[[], bool] = lambda: False
@@ -144,7 +144,8 @@ class Node(AdminServicer):
         if is_cancelling():  # The Redis client may have swallowed a cancellation during the start.
             raise asyncio.CancelledError
         await self._wait_until_registered()
-        logger.info("%s is ready; its peers call it at %s.", self.id, self.address)
+        if not self.members.me.parent:
+            logger.info("%s is ready; its peers call it at %s.", self.id, self.address)
 
     async def _wait_until_registered(self) -> None:
         """Wait until a heartbeat has reached Redis, since no peer knows of this service before that.
@@ -276,7 +277,8 @@ class Node(AdminServicer):
         A gateway that `daybreak serve` started without --role also returns the metrics of the other services
         on its host, since they have no metrics port.
         """
-        families, me = list(series_of(self.status(), self.metrics())), self.members.me
+        own = await self.metrics() if self.metrics else ()
+        families, me = list(series_of(self.status(), own)), self.members.me
         if self._is_launched and me.role == "gateway":
             others = (each for each in self.members.all() if each.site == me.site and each.role != me.role)
             for status in await asyncio.gather(*map(self.status_of, others)):
@@ -323,25 +325,33 @@ class Node(AdminServicer):
 
 @contextlib.asynccontextmanager
 async def join(
-    settings: Settings, role: Role, drain_signal: DrainSignal | None = None
+    settings: Settings, role: Role, drain_signal: DrainSignal | None = None, parent: Member | None = None
 ) -> AsyncIterator[Node]:
     """Register this service in Redis as "starting", yield its `Node`, and deregister it on exit.
 
     Enter this before any slow loading, because it raises SetupError for bad addresses, an unusable Redis, or
     a link to another zone that lacks TLS. It also binds the gRPC port, and generates a mesh token if one is
     needed. `drain_signal` lets the process's signal handlers tell the service to drain.
+
+    One of a gateway's several API servers passes that gateway's record as `parent`. It binds no port, since
+    the parent answers the other services.
     """
     if settings.redis is None:
         raise SetupError("--role needs --redis, the server through which the services find each other.")
     host, port = listen_address(settings)
     async with await connect(settings.redis, settings.deployment) as redis:
         settings = with_mesh_token(settings)
-        server, port = internal_server(settings, host, port)
-        address = _advertised(settings, host, port)
-        await asyncio.to_thread(check_advertised_address, settings, address)
+        if parent:
+            server, address = grpc.aio.server(), parent.address
+        else:
+            server, port = internal_server(settings, host, port)
+            address = _advertised(settings, host, port)
+            await asyncio.to_thread(check_advertised_address, settings, address)
         me = Member(f"{role}-{secrets.token_hex(4)}", role, os.getpid(), address, settings.zone)
         revision = "" if role in ("gateway", "kvstore") else settings.revision_name or DEFAULT_REVISION
-        me = replace(me, model=settings.served_model_name or "", revision=revision)
+        me = replace(
+            me, model=settings.served_model_name or "", revision=revision, parent=parent.id if parent else ""
+        )
         node = Node(settings, server, redis, me, drain_signal or DrainSignal())
         try:
             await node.members.announce(me)

@@ -28,6 +28,7 @@ from daybreak_core.settings.value_types import (
     Port,
     PortOrZero,
     Positive,
+    ProcessCount,
     Quantization,
     ReasoningParserName,
     RevisionName,
@@ -178,6 +179,9 @@ class GatewaySettings:
     host: Host = flag("127.0.0.1", "The address of both APIs.", GATEWAY, metavar="HOST")
     port: PortOrZero = flag(8000, "The REST port. 0 picks a free one.", GATEWAY, metavar="PORT")
     grpc_port: PortOrZero = flag(50051, "The gRPC port. 0 picks a free one.", GATEWAY, metavar="PORT")
+    api_server_count: ProcessCount = flag(
+        1, "[Processes](deployment.md#several-api-servers) that share both ports. Linux only.",
+        GATEWAY, metavar="N")
     api_key: ApiKey | None = flag(
         None, "An admin bearer key, of tenant `default`.", GATEWAY,
         metavar="KEY", default_text="none on loopback, else [generated](deployment.md#api-keys)", secret=True)

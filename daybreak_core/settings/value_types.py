@@ -152,6 +152,7 @@ Port = Annotated[int, Field(ge=1, le=65535), BeforeValidator(_no_boolean)]
 PortOrZero = Annotated[int, Field(ge=0, le=65535), BeforeValidator(_no_boolean)]
 Share = Annotated[float, Field(gt=0, le=1), BeforeValidator(_no_boolean)]
 Gibibytes = Annotated[float, Field(gt=0, le=2**20), BeforeValidator(_no_boolean)]
+ProcessCount = Annotated[int, Field(ge=1, le=256), BeforeValidator(_no_boolean)]
 Size = Annotated[Positive, BeforeValidator(_expand_suffix)]
 
 Text = Annotated[str, Field(min_length=1)]

@@ -1,16 +1,17 @@
 """Decides whether a request is served, and when. A request passes four gates, in this order.
 
 1. `open_request` limits the requests that a tenant has open, before the body is read.
-2. `queue_space` limits the choices in the tenant's queue, before the prompts are tokenized.
+2. `reserve_queue_space` limits the choices in the tenant's queue, before the prompts are tokenized.
 3. `charge_quota` applies the tenant's per-minute quotas, once the prompts' lengths are known.
 4. `slot` makes each choice wait for one of the running slots that the decode workers have.
 
-The first three reject a request with OverloadedError (HTTP 429). The last only delays it.
+The first three reject a request with OverloadedError (HTTP 429). The last only delays it. Each limit
+holds for the gateway as a whole, however many API server processes it has.
 """
 
 import contextlib
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 
 from daybreak_core.mesh.node import Node
 from daybreak_core.settings import Settings
@@ -19,6 +20,8 @@ from gateway.admission.queue import QueueEntry
 from gateway.admission.quotas import Quotas
 from gateway.admission.tenant_limiter import TenantLimiter, TenantPermit, too_many_open
 from gateway.admission.tenants import Tenant
+from gateway.api_servers.client import CoordinatorClient
+from gateway.api_servers.counts import local_count
 from gateway.context import RequestContext
 from gateway.errors import OverloadedError
 from gateway.observability.spans import CHOICE
@@ -34,46 +37,45 @@ SPARE_OPEN_REQUESTS = 64
 class Admission:
     """Applies the gateway's limits to requests: open requests, queue length, quotas and running slots."""
 
-    def __init__(self, settings: Settings, node: Node, catalog: Catalog) -> None:
+    def __init__(
+        self, settings: Settings, node: Node, catalog: Catalog, coordinator: CoordinatorClient | None
+    ) -> None:
         self._catalog = catalog
         self._max_queued = settings.max_queued_requests
-        self._limiter = TenantLimiter()
-        self._quotas = Quotas(node)
+        self._limiter = TenantLimiter(
+            coordinator.count if coordinator else local_count, settings.api_server_count
+        )
+        self._quotas = Quotas(node, coordinator)
 
-    def open_request(self, tenant: Tenant) -> contextlib.AbstractContextManager[TenantPermit]:
-        """Return a context manager that counts one open request of the tenant while its block runs.
+    def open_request(self, tenant: Tenant) -> TenantPermit:
+        """Count one open request of the tenant, until the returned permit's `with` block ends.
 
         Raises OverloadedError if the tenant has too many open. The limit grows with the revisions' running
         slots and queue limits. It also covers the requests that no queue sees: those being uploaded or
-        tokenized, and those whose replies are left unread. The context manager yields the object through
-        which the request uses its tenant's threads and memory.
+        tokenized, and those whose replies are left unread. Through the permit, the request uses its tenant's
+        threads and memory.
         """
+        # Counting comes first, so that two API servers cannot both take the last place.
+        permit = self._limiter.permit(tenant)
         # Urgent requests can make a queue twice as long as its limit.
         capacity = sum(each.router.num_slots + 2 * self._max_queued for each in self._catalog.revisions())
-        if self._limiter.num_open_requests(tenant) >= capacity + SPARE_OPEN_REQUESTS:
+        if permit.num_open_requests > capacity + SPARE_OPEN_REQUESTS:
+            permit.close()
             raise too_many_open("requests")
-        return self._limiter.permit(tenant)
+        return permit
 
-    @contextlib.contextmanager
-    def queue_space(self, context: RequestContext, revision: Revision) -> Iterator[None]:
-        """Reserve a place in the tenant's queue for each of the request's outputs while the block runs.
+    async def reserve_queue_space(self, context: RequestContext, revision: Revision) -> None:
+        """Reserve a place in the tenant's queue for each of the request's outputs.
 
-        The places are stored in `context.queue_entries`. Raises OverloadedError if the queue is full. If
-        there is any room, all outputs get places, even beyond the limit, since a request with a large `n`
-        might otherwise never be admitted.
+        The places are stored in `context.queue_entries`, which the caller must pass to the queue's `leave` at
+        the end. Raises OverloadedError if the queue is full.
         """
-        queue, tenant, request = revision.queue, context.tenant, context.request
-        if queue.is_full(tenant, request.priority):
-            seconds = queue.retry_after(tenant)
+        tenant, request = context.tenant, context.request
+        entries = [QueueEntry(tenant, request.priority) for _ in range(len(request.prompts) * request.n)]
+        if (seconds := await revision.queue.try_reserve(entries)) is not None:
             message = f"The server is busy, and this tenant's queue is full. Try again in {seconds:.0f} s."
             raise OverloadedError(message, "overloaded", seconds)
-        entries = [QueueEntry(tenant, request.priority) for _ in range(len(request.prompts) * request.n)]
         context.queue_entries = entries
-        queue.reserve(*entries)
-        try:
-            yield
-        finally:
-            queue.leave(*entries)
 
     async def charge_quota(self, context: RequestContext, generation: Generation) -> QuotaMeter:
         """Charge the request, its prompt tokens and its expected reply tokens to the tenant's quotas.

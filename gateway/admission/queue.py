@@ -11,10 +11,9 @@ blocks stay cached, and it goes on later as it would after a worker failure.
 """
 
 import asyncio
-import itertools
 import time
 from bisect import bisect_right, insort
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Protocol
@@ -31,7 +30,6 @@ AGING_SECONDS = 10.0
 MAX_RETRY_AFTER_SECONDS = 30.0
 
 _RANK = attrgetter("priority", "arrival")
-_arrivals = itertools.count()
 
 
 class PreemptedError(Exception):
@@ -62,13 +60,22 @@ class QueueEntry:
 
     tenant: Tenant
     priority: int
-    arrival: int = field(default_factory=_arrivals.__next__)
+    arrival: int = field(default_factory=time.monotonic_ns)  # Comparable among a gateway's processes.
     waiting_since: float = 0
     # Whether the choice got its slot by aging. A more urgent choice cannot preempt it then.
     is_aged: bool = False
     # The queue's two signals to the choice's coroutine.
     has_slot: asyncio.Event = field(default_factory=asyncio.Event)
     preemption: Interrupt = field(default_factory=lambda: Interrupt(PreemptedError))
+
+    def start(self) -> None:
+        """Tell the choice that it has been given a running slot."""
+        self.has_slot.set()
+
+    def preempt(self) -> None:
+        """Tell the choice that it has lost its running slot. Its coroutine then joins the queue again."""
+        self.has_slot.clear()
+        self.preemption.fire()
 
 
 @dataclass(eq=False)
@@ -85,6 +92,9 @@ class _TenantQueue:
     def load(self, extra: int = 0) -> float:
         """Return the tenant's number of running sequences, plus `extra`, divided by its fair-share weight."""
         return (len(self.running) + extra) / self.share
+
+
+_NO_ENTRIES = _TenantQueue()
 
 
 class FairQueue:
@@ -112,7 +122,9 @@ class FairQueue:
         `max_queued` less urgent waiting choices are not counted, so urgent requests can make the queue twice
         as long as its limit.
         """
-        queue = self._queues.get(tenant.name) or _TenantQueue()
+        queue = self._queues.get(tenant.name) or _NO_ENTRIES
+        if len(queue.waiting) + len(queue.reserved) < self._max_queued:
+            return False
         free = max(self._capacity.num_slots - self._num_running, 0) if self._has_free_slot() else 0
         ahead = bisect_right(queue.waiting, priority, key=attrgetter("priority"))
         behind = max(len(queue.waiting) - ahead - self._max_queued, 0)
@@ -127,6 +139,21 @@ class FairQueue:
         queue = self._queues.get(tenant.name)
         waited = self._clock() - queue.waiting[0].waiting_since if queue and queue.waiting else 0
         return min(max(waited / 2, 1), MAX_RETRY_AFTER_SECONDS)
+
+    async def try_reserve(self, entries: Sequence[QueueEntry]) -> float | None:
+        """Reserve places for one request's entries and return None, or return `retry_after` if it `is_full`.
+
+        If there is any room, all entries get places, even beyond the limit, since a request with a large `n`
+        might otherwise never be admitted. Only `RemoteQueue`'s version of this method ever waits.
+        """
+        return self.try_reserve_now(entries)
+
+    def try_reserve_now(self, entries: Sequence[QueueEntry]) -> float | None:
+        """Do the work of `try_reserve`, for a caller that cannot wait."""
+        if self.is_full(entries[0].tenant, entries[0].priority):
+            return self.retry_after(entries[0].tenant)
+        self.reserve(*entries)
+        return None
 
     def reserve(self, *entries: QueueEntry) -> None:
         """Count entries toward their tenant's queue limit while their prompts are being tokenized.
@@ -225,7 +252,7 @@ class FairQueue:
         else:
             return False
         self._take_slot(loser, victim)
-        victim.preemption.fire()  # Its coroutine joins the queue again.
+        victim.preempt()
         self._give_slot(queue, first)
         return True
 
@@ -234,7 +261,7 @@ class FairQueue:
         insort(queue.running, entry, key=_RANK)
         queue.last_started_at = self._clock()
         self._num_running += 1
-        entry.has_slot.set()
+        entry.start()
 
     def _take_slot(self, queue: _TenantQueue, entry: QueueEntry) -> None:
         queue.running.remove(entry)

@@ -2,11 +2,10 @@
 
 A bucket holds one minute's quota of requests, tokens or bytes, and refills evenly. Its whole state is one
 number, called its debt: the seconds until the bucket is full again. While Redis is unreachable, each gateway
-uses its local copy of the buckets.
+uses its local copy of the buckets. With several API servers, that is the coordinator's copy.
 """
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +14,8 @@ from redis.exceptions import RedisError
 
 from daybreak_core.mesh.node import Node
 from gateway.admission.tenants import Tenant
+from gateway.api_servers.client import CoordinatorClient
+from gateway.api_servers.messages import ChargeOffline
 from gateway.errors import OverloadedError
 
 MINUTE = 60.0
@@ -81,14 +82,18 @@ class _Charge:
         The value is zero or negative if the charge fits now. A charge that is larger than the whole bucket
         needs only a full bucket.
         """
-        return self.bucket.debt + min(self.seconds, MINUTE) - MINUTE
+        return _wait(self.bucket.debt, self.seconds)
+
+
+def _wait(debt: float, seconds: float) -> float:
+    return debt + min(seconds, MINUTE) - MINUTE
 
 
 class Quotas:
     """Charges and refunds tenants' per-minute quotas: requests, tokens, and bytes saved to resume streams."""
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, node: Node, coordinator: CoordinatorClient | None = None) -> None:
+        self._node, self._coordinator = node, coordinator
         self._script = node.redis.register_script(_CHARGE)
         self._buckets: dict[tuple[str, str], _LocalBucket] = {}
         self._charged_offline: set[str] = set()
@@ -128,16 +133,35 @@ class Quotas:
 
         The result is 0 if the tenant is within its token quota, or has none.
         """
-        seconds = self._bucket(tenant, "tokens").debt - MINUTE
+        seconds = self._bucket(tenant.name, "tokens").debt - MINUTE
         return max(seconds, 0) / MINUTE * (tenant.terms.tokens_per_minute or 0)
 
     async def refresh(self, tenant: Tenant) -> None:
         """Read the token quota from Redis, to learn of other gateways' charges and refunds."""
-        nothing = _Charge("tokens", tenant.terms.tokens_per_minute or 0, 0, self._bucket(tenant, "tokens"))
+        nothing = _Charge(
+            "tokens", tenant.terms.tokens_per_minute or 0, 0, self._bucket(tenant.name, "tokens")
+        )
         await self._charge(tenant, [nothing], must_fit=False)
 
-    def _bucket(self, tenant: Tenant, unit: str) -> _LocalBucket:
-        return self._buckets.setdefault((tenant.name, unit), _LocalBucket())
+    def charge_offline(
+        self, tenant: str, amounts: Sequence[tuple[str, float, float]], *, must_fit: bool
+    ) -> tuple[bool, list[float]]:
+        """Charge the local buckets as Redis would charge its own. Return whether that fit, and the debts.
+
+        Each amount is a unit, the seconds to charge, and a debt that the bucket is known to have at least. It
+        is charged once for each ready gateway, as if each of the others were charging as much.
+        """
+        buckets = [self._bucket(tenant, unit) for unit, _, _ in amounts]
+        debts = [max(bucket.debt, known) for bucket, (_, _, known) in zip(buckets, amounts, strict=True)]
+        costs = [seconds for _, seconds, _ in amounts]
+        fits = not must_fit or max(map(_wait, debts, costs)) <= SLACK
+        times = max(len(self._node.members.ready("gateway")), 1) if fits else 0
+        for bucket, debt, cost in zip(buckets, debts, costs, strict=True):
+            bucket.set(debt + times * cost)
+        return fits, [bucket.debt for bucket in buckets]
+
+    def _bucket(self, tenant: str, unit: str) -> _LocalBucket:
+        return self._buckets.setdefault((tenant, unit), _LocalBucket())
 
     def _charges(self, tenant: Tenant, cost: QuotaCost) -> list[_Charge]:
         quotas = (
@@ -146,7 +170,7 @@ class Quotas:
             ("resumable_bytes", tenant.terms.resumable_bytes_per_minute, cost.journal_bytes),
         )
         return [
-            _Charge(unit, limit, MINUTE * count / limit, self._bucket(tenant, unit))
+            _Charge(unit, limit, MINUTE * count / limit, self._bucket(tenant.name, unit))
             for unit, limit, count in quotas
             if limit and count
         ]
@@ -154,23 +178,23 @@ class Quotas:
     async def _charge(self, tenant: Tenant, charges: Sequence[_Charge], *, must_fit: bool) -> bool:
         """Apply the charges and return True, or return False if `must_fit` and one of them does not fit.
 
-        Nothing is charged if the result is False. While Redis is unreachable, the local buckets are charged
-        instead, with each amount multiplied by the number of ready gateways.
+        Nothing is charged if the result is False. While Redis is unreachable, `charge_offline` is used.
         """
         keys = [f"{self._node.key_prefix}quota:{tenant.name}:{charge.unit}" for charge in charges]
-        arguments: list[float] = [int(must_fit), int(tenant.name in self._charged_offline)]
+        was_offline = tenant.name in self._charged_offline
+        arguments: list[float] = [int(must_fit), int(was_offline)]
         arguments += [number for charge in charges for number in (charge.seconds, charge.bucket.debt)]
-        with contextlib.suppress(RedisError):
+        try:
             fits, debts = await self._node.ask_redis(lambda: self._script(keys, arguments))
             self._charged_offline.discard(tenant.name)
-            for charge, debt in zip(charges, debts, strict=True):
-                charge.bucket.set(float(debt))
-            return bool(fits)
-        # Without Redis, a gateway assumes that each of the other gateways is charging as much as it is.
-        self._charged_offline.add(tenant.name)
-        if must_fit and any(charge.wait > SLACK for charge in charges):
-            return False
-        gateways = max(len(self._node.members.ready("gateway")), 1)
-        for charge in charges:
-            charge.bucket.set(charge.bucket.debt + gateways * charge.seconds)
-        return True
+        except RedisError:
+            self._charged_offline.add(tenant.name)
+            # Only the first charge passes on what Redis last said. Later, that would undo others' refunds.
+            amounts = [(each.unit, each.seconds, 0 if was_offline else each.bucket.debt) for each in charges]
+            if self._coordinator:
+                fits, debts = await self._coordinator.link.call(ChargeOffline(tenant.name, amounts, must_fit))
+            else:
+                fits, debts = self.charge_offline(tenant.name, amounts, must_fit=must_fit)
+        for charge, debt in zip(charges, debts, strict=True):
+            charge.bucket.set(float(debt))
+        return bool(fits)

@@ -2,21 +2,21 @@
 
 A request is open from the first byte of its body to the last byte of its reply. Unlike the queue, which
 counts only sequences, these limits also cover requests that are being uploaded or tokenized, or whose replies
-are left unread.
+are left unread. A gateway's API servers count requests and bytes together, and divide the threads.
 """
 
 import asyncio
-import contextlib
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from functools import partial
-from typing import TypeVar
+from functools import cached_property
+from typing import Self, TypeVar
 from weakref import WeakValueDictionary
 
 from daybreak_core.cancellation import run_cancellable
 from daybreak_core.host.resources import executor_threads
 from gateway.admission.tenants import Tenant
+from gateway.api_servers.counts import OpenCount, local_count
 from gateway.errors import OverloadedError
 
 # A request of over LARGE_BYTES is rejected if its tenant's open requests hold over MAX_HELD_BYTES in all.
@@ -34,21 +34,37 @@ _EXECUTOR = ThreadPoolExecutor(64 * (THREADS + MAX_LOOKUPS), "request")
 T = TypeVar("T")
 
 
-@dataclass
 class _TenantResources:
     """Tracks the open requests, bytes and threads that one tenant is using in this gateway.
 
     The object lives as long as the tenant has an open request, or a thread is still working for the tenant.
     """
 
-    num_open_requests: int = 0
-    size: int = 0
-    large_work: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(max(THREADS // 3, 1)))
-    small_work: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(THREADS - THREADS // 3))
-    compilations: asyncio.Semaphore = field(default_factory=partial(asyncio.Semaphore, MAX_COMPILATIONS))
-    lookups: asyncio.Semaphore = field(default_factory=partial(asyncio.Semaphore, MAX_LOOKUPS))
-    # The event loop refers to tasks only weakly.
-    tasks: set[asyncio.Task[object]] = field(default_factory=set)
+    def __init__(self, name: str, open_count: OpenCount, num_processes: int) -> None:
+        self.open_requests, self.size = open_count(f"requests {name}"), open_count(f"bytes {name}")
+        self.tasks: set[asyncio.Task[object]] = set()  # The event loop refers to tasks only weakly.
+        self._num_processes = num_processes
+
+    # Most requests need no semaphore, so each is created at its first use.
+    @cached_property
+    def large_work(self) -> asyncio.Semaphore:
+        return self._part_of(THREADS // 3)
+
+    @cached_property
+    def small_work(self) -> asyncio.Semaphore:
+        return self._part_of(THREADS - THREADS // 3)
+
+    @cached_property
+    def compilations(self) -> asyncio.Semaphore:
+        return self._part_of(MAX_COMPILATIONS)
+
+    @cached_property
+    def lookups(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(MAX_LOOKUPS)
+
+    def _part_of(self, limit: int) -> asyncio.Semaphore:
+        """Return a semaphore for this process's part of a limit on work that uses the host's cores."""
+        return asyncio.Semaphore(max(math.ceil(limit / self._num_processes), 1))
 
     def on_task_done(self, task: asyncio.Task[object]) -> None:
         """Remove a finished task from `tasks`.
@@ -60,14 +76,37 @@ class _TenantResources:
 
 
 class TenantPermit:
-    """Runs one request's blocking work within its tenant's thread limits, and counts the request's bytes."""
+    """Runs one request's blocking work within its tenant's thread limits, and counts the request's bytes.
+
+    The request counts as open from the permit's construction until `close`, which a `with` block calls.
+    """
 
     def __init__(self, tenant: Tenant, resources: _TenantResources) -> None:
         self.tenant = tenant
         self.size = 0
-        # Held while a grammar compiles, so that one tenant cannot occupy every compiler process.
-        self.compilations = resources.compilations
         self._resources = resources
+        resources.open_requests.add(1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Take the request and its bytes off the tenant's totals. Call this once."""
+        self._resources.open_requests.add(-1)
+        self._resources.size.add(-self.size)
+
+    @property
+    def num_open_requests(self) -> int:
+        """The number of the tenant's open requests, including this one."""
+        return self._resources.open_requests.total
+
+    @property
+    def compilations(self) -> asyncio.Semaphore:
+        """The semaphore to hold while a grammar compiles, so that a tenant cannot occupy every compiler."""
+        return self._resources.compilations
 
     @property
     def is_large(self) -> bool:
@@ -81,8 +120,8 @@ class TenantPermit:
         bytes stay counted even then, until the request ends.
         """
         self.size += size
-        self._resources.size += size
-        if self.is_large and self._resources.size > MAX_HELD_BYTES:
+        self._resources.size.add(size)
+        if self.is_large and self._resources.size.total > MAX_HELD_BYTES:
             raise too_many_open("large bodies")
 
     async def run(self, work: Callable[[], T], *, is_large: bool = False) -> T:
@@ -125,30 +164,15 @@ class TenantPermit:
 class TenantLimiter:
     """Counts each tenant's open requests, and limits the memory and threads that they use in the gateway."""
 
-    def __init__(self) -> None:
+    def __init__(self, open_count: OpenCount = local_count, num_processes: int = 1) -> None:
+        self._open_count, self._num_processes = open_count, num_processes
         self._resources: WeakValueDictionary[str, _TenantResources] = WeakValueDictionary()
 
-    def num_open_requests(self, tenant: Tenant) -> int:
-        resources = self._resources.get(tenant.name)
-        return resources.num_open_requests if resources else 0
-
-    @contextlib.contextmanager
-    def permit(self, tenant: Tenant) -> Iterator[TenantPermit]:
-        """Count one open request of the tenant while the block runs.
-
-        This rejects nothing: the caller checks `num_open_requests` first. Yields the object through which the
-        request runs work in threads and counts its bytes. Those bytes are taken off the tenant's total when
-        the block ends.
-        """
-        if (resources := self._resources.get(tenant.name)) is None:
-            resources = self._resources[tenant.name] = _TenantResources()
-        permit = TenantPermit(tenant, resources)
-        resources.num_open_requests += 1
-        try:
-            yield permit
-        finally:
-            resources.num_open_requests -= 1
-            resources.size -= permit.size
+    def permit(self, tenant: Tenant) -> TenantPermit:
+        """Count one more open request of the tenant, and return its permit. This rejects nothing."""
+        if (resources := self._resources.get(name := tenant.name)) is None:
+            resources = self._resources[name] = _TenantResources(name, self._open_count, self._num_processes)
+        return TenantPermit(tenant, resources)
 
 
 def too_many_open(what: str) -> OverloadedError:

@@ -6,6 +6,7 @@ import random
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 from daybreak_core.chat.messages import Json
 
@@ -32,9 +33,17 @@ class _Reservoir:
         elif (index := random.randrange(self.seen)) < SAMPLE_SIZE:
             self.values[index] = value
 
+    def merge(self, other: Self) -> None:
+        """Become a uniform sample of the values that either reservoir was given."""
+        seen = self.seen + other.seen
+        drawn = random.sample(range(seen), min(seen, SAMPLE_SIZE))
+        num_own = sum(index < self.seen for index in drawn)
+        self.values = random.sample(self.values, num_own) + random.sample(other.values, len(drawn) - num_own)
+        self.seen = seen
+
 
 @dataclass
-class _Interval:
+class Interval:
     """Holds the latencies and token counts of one 5-second interval of the console's charts."""
 
     number: int
@@ -54,7 +63,7 @@ class ChartHistory:
     """
 
     def __init__(self, now: float) -> None:
-        self._intervals = deque([_Interval(int(now // INTERVAL_SECONDS))], MAX_INTERVALS)
+        self._intervals = deque([Interval(int(now // INTERVAL_SECONDS))], MAX_INTERVALS)
         self._begun_at = now
 
     def record_request(
@@ -74,6 +83,25 @@ class ChartHistory:
     def record_tokens(self, now: float, count: float) -> None:
         """Add `count` generated tokens to the current interval."""
         self._interval(now).reply_tokens += count
+
+    def take(self) -> list[Interval]:
+        """Remove and return all that has been recorded, for another process to `merge`."""
+        taken = list(self._intervals)
+        self._intervals = deque([Interval(taken[-1].number)], MAX_INTERVALS)
+        return taken
+
+    def merge(self, now: float, intervals: Sequence[Interval]) -> None:
+        """Add what `take` returned in another process of this host, at the times when it was recorded."""
+        newest = self._interval(now).number
+        for other in intervals:
+            if (age := newest - other.number) < len(self._intervals):
+                own = self._intervals[-1 - age]
+                own.first_token.merge(other.first_token)
+                own.per_token.merge(other.per_token)
+                own.prompt_tokens += other.prompt_tokens
+                own.cached_tokens += other.cached_tokens
+                own.reply_tokens += other.reply_tokens
+                own.figures = None
 
     def describe(self, now: float) -> Json:
         """Return the chart data: throughput, prefix cache hit rate and latency percentiles over time.
@@ -99,7 +127,7 @@ class ChartHistory:
             "minute": _figures(minute, max(seconds, 1)),
         }
 
-    def _interval(self, now: float) -> _Interval:
+    def _interval(self, now: float) -> Interval:
         """Return the chart interval that contains the time `now`, creating it and any idle ones before it.
 
         Intervals beyond the newest MAX_INTERVALS are dropped. `now` must not be earlier than in a previous
@@ -107,11 +135,11 @@ class ChartHistory:
         """
         number = int(now // INTERVAL_SECONDS)
         first_new = max(self._intervals[-1].number + 1, number - MAX_INTERVALS + 1)
-        self._intervals.extend(map(_Interval, range(first_new, number + 1)))
+        self._intervals.extend(map(Interval, range(first_new, number + 1)))
         return self._intervals[-1]
 
 
-def _figures(intervals: Sequence[_Interval], seconds: float) -> Json:
+def _figures(intervals: Sequence[Interval], seconds: float) -> Json:
     """Return throughput, prefix cache hit rate and latency percentiles over intervals that span `seconds`."""
     figures = {"tokens_per_second": sum(interval.reply_tokens for interval in intervals) / seconds}
     if prompt_tokens := sum(interval.prompt_tokens for interval in intervals):

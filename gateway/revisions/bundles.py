@@ -18,6 +18,7 @@ from daybreak_core.hub.bundle import MAX_BYTES, Bundle, bundle_digest, unpack_bu
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.node import Node
 from daybreak_core.settings import Settings
+from gateway.api_servers.client import CoordinatorClient
 from gateway.observability.metrics import GatewayMetrics
 from gateway.revisions.revision import Revision
 
@@ -49,7 +50,12 @@ async def fetch_bundle(node: Node, worker: Member) -> Bundle:
 
 
 def open_bundle(
-    bundle: Bundle, worker: Member, settings: Settings, node: Node, metrics: GatewayMetrics
+    bundle: Bundle,
+    worker: Member,
+    settings: Settings,
+    node: Node,
+    metrics: GatewayMetrics,
+    coordinator: CoordinatorClient | None,
 ) -> Revision:
     """Build a Revision from the tokenizer and configuration files (`bundle`) downloaded from `worker`.
 
@@ -65,4 +71,4 @@ def open_bundle(
         model = open_model(replace(settings, max_model_len=worker.max_model_len or None))
         positions = model.architecture.max_positions
         model = replace(model, max_model_len=min(positions, limit or positions))
-        return Revision(settings, model, worker.revision, node, metrics)
+        return Revision(settings, model, worker.revision, node, metrics, coordinator)

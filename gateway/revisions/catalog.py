@@ -18,6 +18,7 @@ from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.node import Node
 from daybreak_core.mesh.traffic_split import TrafficSplit
 from daybreak_core.settings import DEFAULT_REVISION, Settings
+from gateway.api_servers.client import CoordinatorClient
 from gateway.errors import NotFoundError, UnavailableError, quoted
 from gateway.observability.metrics import GatewayMetrics
 from gateway.revisions.bundles import fetch_bundle, open_bundle
@@ -52,9 +53,17 @@ class _Entry:
 class Catalog:
     """Finds the `Revision` for a model's name, loading and dropping revisions as workers come and go."""
 
-    def __init__(self, settings: Settings, model: Model, node: Node, metrics: GatewayMetrics) -> None:
-        self._settings, self._node, self._metrics = settings, node, metrics
-        self._own = own = Revision(settings, model, settings.revision_name or DEFAULT_REVISION, node, metrics)
+    def __init__(
+        self,
+        settings: Settings,
+        model: Model,
+        node: Node,
+        metrics: GatewayMetrics,
+        coordinator: CoordinatorClient | None,
+    ) -> None:
+        self._settings, self._node, self._metrics, self._coordinator = settings, node, metrics, coordinator
+        name = settings.revision_name or DEFAULT_REVISION
+        self._own = own = Revision(settings, model, name, node, metrics, coordinator)
         # The revisions that the Helm chart lists, if the gateway runs under the chart.
         self.chart = ChartRevisions(ConfigMap(folder)) if (folder := settings.promotions_config_map) else None
         # For each new model that the mounted volume does not list yet: the API server's revision list.
@@ -385,7 +394,9 @@ class Catalog:
                 ("chat_template", "tool_call_parser", "reasoning_parser", "max_model_len")
             )
             settings = replace(settings, **blank)
-        revision = await asyncio.to_thread(open_bundle, bundle, worker, settings, self._node, self._metrics)
+        revision = await asyncio.to_thread(
+            open_bundle, bundle, worker, settings, self._node, self._metrics, self._coordinator
+        )
         same_model = [revision, *(each for each in self.revisions() if each.model.name == worker.model)]
         await asyncio.to_thread(lambda: [each.inputs.tokenizer_fingerprint for each in same_model])
         logger.info("Read %s from %s.", revision, worker.id)

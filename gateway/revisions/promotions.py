@@ -66,7 +66,7 @@ class Promotions:
     """Saves each model's stable revision when a rollout changes it, and restores it at the next start."""
 
     def __init__(self, settings: Settings, node: Node, own_model: str, chart: ChartRevisions | None) -> None:
-        self._node, self._members = node, node.members
+        self._members = node.members
         self._own_model, self._gateway_revision = own_model, settings.revision_name
         self._has_own_workers = settings.role is None
         self._chart = chart
@@ -206,7 +206,7 @@ class Promotions:
 
     def _has_joined(self) -> bool:
         """Return whether this gateway has read the list of live services from Redis, and is on it."""
-        return self._members.find(self._node.id) is not None
+        return self._members.find(self._members.me.service_id) is not None
 
     def _served(self) -> set[tuple[str, str]]:
         """Return the (model, revision) pairs that have a ready decode worker in any zone."""

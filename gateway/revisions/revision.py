@@ -8,10 +8,12 @@ from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.generation import GenerationDefaults, read_generation_defaults
 from daybreak_core.errors import RequestError, SetupError
 from daybreak_core.mesh.node import Node
-from daybreak_core.settings import Settings
+from daybreak_core.settings import Role, Settings
 from daybreak_core.tokenizer.detokenizer import Detokenizer
 from daybreak_core.tokenizer.tokenizer import Tokenizer
 from gateway.admission.queue import FairQueue
+from gateway.api_servers.client import CoordinatorClient
+from gateway.api_servers.counts import local_count
 from gateway.observability.metrics import GatewayMetrics
 from gateway.requests.input_processor import InputProcessor
 from gateway.requests.prompts import PromptBuilder
@@ -43,7 +45,13 @@ class Revision:
     """
 
     def __init__(
-        self, settings: Settings, model: Model, name: str, node: Node, metrics: GatewayMetrics
+        self,
+        settings: Settings,
+        model: Model,
+        name: str,
+        node: Node,
+        metrics: GatewayMetrics,
+        coordinator: CoordinatorClient | None,
     ) -> None:
         self.model, self.name = model, name
         self.created = int(time.time())
@@ -54,12 +62,16 @@ class Revision:
         self.tokenizer = prompts.tokenizer
         self.inputs = InputProcessor(model, prompts, load_generation_defaults(model, self.tokenizer))
 
-        self.router = Router(
-            node, model.name, name, ("vision", "decode") if self.inputs.accepts_images else ("decode",)
-        )
+        roles: tuple[Role, ...] = ("vision", "decode") if self.inputs.accepts_images else ("decode",)
+        self.router = Router(node, model.name, name, roles, coordinator.count if coordinator else local_count)
         self.planner = Planner(settings, node, self.router)
-        self.quarantine = Quarantine(self.router, node, f"{model.name}:{name}")
-        self.queue = FairQueue(self.router, settings.max_queued_requests)
+        full_name = f"{model.name}:{name}"
+        self.quarantine = Quarantine(self.router, node, full_name, coordinator)
+        self.queue = (
+            coordinator.queue(full_name, self.router)
+            if coordinator
+            else FairQueue(self.router, settings.max_queued_requests)
+        )
 
         self.open_requests = 0
         self.metrics = metrics.for_revision(model.name, name)

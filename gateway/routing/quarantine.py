@@ -12,7 +12,7 @@ A reply is deterministic, so a request that kills a worker does so again at abou
 
 The evidence is kept by tenant and prompt, for up to SUSPICION_SECONDS, so a client that gives up and sends
 again does not reset it. Evidence and bans are in each gateway's memory: only the lock of step 2, one for each
-model revision, is shared.
+model revision, is shared. The API servers of one gateway also tell each other of bans.
 """
 
 import asyncio
@@ -27,6 +27,8 @@ from redis.exceptions import RedisError
 from daybreak_core.errors import RequestError
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.node import Node
+from gateway.api_servers.client import CoordinatorClient
+from gateway.api_servers.messages import Ban
 from gateway.errors import ServingError
 from gateway.requests.prompts import Prompt
 from gateway.routing.attempts import AttemptError, StepError, TurnedAwayError, run_control
@@ -103,16 +105,16 @@ class Quarantine:
     between.
     """
 
-    def __init__(self, router: Router, node: Node, name: str) -> None:
+    def __init__(self, router: Router, node: Node, name: str, coordinator: CoordinatorClient | None) -> None:
         """Start with no suspected requests. `name` is "MODEL:REVISION", and names the lock in Redis."""
-        self._router = router
+        self._router, self._name, self._coordinator = router, name, coordinator
         self._lock = _IsolationLock(node, name, router.notify)
         self._suspects: list[RetryState] = []  # The first is being isolated, and the rest wait.
         self._reserved: Member | None = None  # The worker of the present isolated attempt.
         # The workers that were thought alive, and those known to be dead, when that attempt began.
         self._alive: set[Member] = set()
         self._dead: set[Member] = set()
-        self._banned_until: dict[tuple[str, bytes], float] = {}
+        self._banned_until = coordinator.bans(name) if coordinator else {}
         self._suspicions: dict[tuple[str, bytes], tuple[Suspicion, float]] = {}  # With expiry, oldest first.
         self._verdicts: set[asyncio.Task[bool]] = set()  # The event loop holds tasks only weakly.
 
@@ -120,7 +122,8 @@ class Quarantine:
         """Raise RequestError if this tenant's prompt is temporarily banned for having crashed workers."""
         if self._banned_until:
             now = time.monotonic()
-            self._banned_until = {key: until for key, until in self._banned_until.items() if until > now}
+            for key in [key for key, until in self._banned_until.items() if until <= now]:
+                del self._banned_until[key]
             if until := self._banned_until.get((tenant, prompt.digest())):
                 raise RequestError(
                     f"Workers failed repeatedly while serving this prompt, so it is set aside for "
@@ -286,7 +289,9 @@ class Quarantine:
             self._router.notify()
         if is_cause:
             logger.error("A prompt of tenant %s breaks workers in isolation, and is set aside.", state.tenant)
-            self._banned_until[state.key] = time.monotonic() + BAN_SECONDS
+            self._banned_until[state.key] = until = time.monotonic() + BAN_SECONDS
+            if self._coordinator:
+                self._coordinator.link.send(Ban(self._name, *state.key, until))
             self._suspicions.pop(state.key, None)
         return is_cause
 

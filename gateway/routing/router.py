@@ -14,6 +14,7 @@ from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.node import Node
 from daybreak_core.mesh.zones import is_edge, reaches
 from daybreak_core.settings import DEFAULT_REVISION, Role, Settings
+from gateway.api_servers.counts import OpenCount, local_count
 from gateway.errors import UnavailableError
 from gateway.routing.bandwidth import LinkEstimates
 from gateway.routing.worker_load import WorkerLoads
@@ -38,7 +39,14 @@ class Router:
     means that it gets no requests until it answers a status call again.
     """
 
-    def __init__(self, node: Node, model_name: str, revision: str, roles: Sequence[Role]) -> None:
+    def __init__(
+        self,
+        node: Node,
+        model_name: str,
+        revision: str,
+        roles: Sequence[Role],
+        open_count: OpenCount = local_count,
+    ) -> None:
         """Start with no workers. The revision is ready once each of `roles` has a usable worker."""
         self._node = node
         self._model_name, self._revision = model_name, revision
@@ -51,7 +59,7 @@ class Router:
         self.changed = asyncio.Event()
         # How many sequences the decode workers run at once. While there are none, the last value stays.
         self.num_slots = Settings.max_num_seqs
-        self.loads, self.links = WorkerLoads(), LinkEstimates(node)
+        self.loads, self.links = WorkerLoads(open_count), LinkEstimates(node)
         self._usable: dict[tuple[Role, str], list[Member]] = {}
         self._probes: dict[str, asyncio.Task[None]] = {}
         self._step_watches: dict[Member, asyncio.Task[bool]] = {}

@@ -3,12 +3,12 @@
 import contextlib
 import itertools
 import time
-from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from daybreak.v1.sequence_pb2 import PrefillLoad
 from daybreak_core.mesh.membership import Member
+from gateway.api_servers.counts import Count, OpenCount, local_count
 
 # A reported speed expires after this long, so that a worker that was slow once is not avoided for ever.
 RATE_LIFETIME_SECONDS = 300.0
@@ -18,8 +18,10 @@ RATE_LIFETIME_SECONDS = 300.0
 class WorkerLoad:
     """Holds this gateway's view of one worker's load and prefill speed."""
 
-    calls: int = 0  # This gateway's open calls to the worker.
-    replies: int = 0  # How many of those calls are past their prompts.
+    # This gateway's open calls to the worker, from all its processes, and those that are past their prompts.
+    call_count: Count
+    reply_count: Count
+    own_calls: int = 0  # The open calls of this process.
     last_turn: int = 0  # The serial number of the last call to the worker, or 0 if there has been none.
     kv_is_full: bool = False
     # Prompt tokens per second, or 0 if that is not known.
@@ -28,13 +30,22 @@ class WorkerLoad:
     # When the worker will have computed the prompts that it has, including those of other gateways.
     free_at: float = 0
 
+    @property
+    def calls(self) -> int:
+        return self.call_count.total
+
+    @property
+    def replies(self) -> int:
+        return self.reply_count.total
+
 
 class CallLoad:
     """Counts one call in its worker's load, from construction until `close`."""
 
     def __init__(self, load: WorkerLoad, turn: int, prefill_seconds: float) -> None:
         self._load, self._prefill_seconds, self._is_replying = load, prefill_seconds, False
-        load.calls += 1
+        load.call_count.add(1)
+        load.own_calls += 1
         load.last_turn = turn
         load.free_at = max(load.free_at, time.monotonic()) + prefill_seconds
 
@@ -47,7 +58,7 @@ class CallLoad:
         """
         load, now = self._load, time.monotonic()
         if is_prompt_done and not self._is_replying:
-            load.replies += 1
+            load.reply_count.add(1)
             self._is_replying, self._prefill_seconds = True, 0
         if rate := report.prompt_tokens_per_second:
             load.rate, load.rate_expires_at = rate, now + RATE_LIFETIME_SECONDS
@@ -56,18 +67,32 @@ class CallLoad:
 
     def close(self) -> None:
         load = self._load
-        load.calls -= 1
-        load.replies -= self._is_replying
+        load.call_count.add(-1)
+        load.reply_count.add(-self._is_replying)
+        load.own_calls -= 1
         load.free_at -= self._prefill_seconds
         # Without an open call, no report would tell that the worker has room again.
-        load.kv_is_full &= load.calls > 0
+        load.kv_is_full &= load.own_calls > 0
+
+
+class _LoadsById(dict[str, WorkerLoad]):
+    """Maps worker ids to their loads, and creates a load when it is first asked for."""
+
+    def __init__(self, open_count: OpenCount) -> None:
+        self._open_count = open_count
+
+    def __missing__(self, worker: str) -> WorkerLoad:
+        load = self[worker] = WorkerLoad(
+            self._open_count(f"calls {worker}"), self._open_count(f"replies {worker}")
+        )
+        return load
 
 
 class WorkerLoads:
     """Tracks the load of each of a revision's workers. The attribute `of` maps worker ids to their loads."""
 
-    def __init__(self) -> None:
-        self.of: dict[str, WorkerLoad] = defaultdict(WorkerLoad)
+    def __init__(self, open_count: OpenCount = local_count) -> None:
+        self.of: dict[str, WorkerLoad] = _LoadsById(open_count)
         self._turns = itertools.count(1)
 
     def keep(self, ids: Collection[str]) -> None:

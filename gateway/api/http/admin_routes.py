@@ -19,6 +19,7 @@ from daybreak_core.telemetry.metrics import CONTENT_TYPE, exposition
 from gateway.api.http.body import Body
 from gateway.api.http.encoding import json_response
 from gateway.api.http.reading import read_body
+from gateway.api_servers.messages import Scrape
 from gateway.core import Gateway
 from gateway.errors import NotFoundError, UnavailableError, quoted
 
@@ -69,6 +70,8 @@ def operator_routes(gateway: Gateway, settings: Settings) -> APIRouter:
 
     @routes.get("/metrics")
     async def metrics() -> Response:
+        if gateway.coordinator:
+            return Response(await gateway.coordinator.link.call(Scrape()), media_type=CONTENT_TYPE)
         return Response(exposition(await gateway.node.series()), media_type=CONTENT_TYPE)
 
     @routes.get("/admin/status")
@@ -96,7 +99,7 @@ def operator_routes(gateway: Gateway, settings: Settings) -> APIRouter:
             raise UnavailableError(
                 f"{name} is not ready, or does not answer. Stop its process instead."
             ) from error
-        return json_response({"is_this_gateway": name == node.id})
+        return json_response({"is_this_gateway": name == node.members.me.service_id})
 
     @routes.post("/admin/rollout")
     async def rollout(request: Request) -> Response:

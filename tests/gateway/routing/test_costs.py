@@ -114,9 +114,9 @@ def test_new_chats_take_turns_though_one_worker_has_their_system_prompt_and_sess
 
 def test_a_full_worker_is_passed_over_whatever_it_has_cached():
     mesh = Mesh(decode_a_1=1, decode_a_2=1)
-    for change in ({"calls": 8}, {"calls": 1, "kv_is_full": True}):
-        for name, value in change.items():
-            setattr(mesh.loads.of["decode_a_1"], name, value)
+    load = mesh.loads.of["decode_a_1"]
+    for calls, load.kv_is_full in ((8, False), (1, True)):
+        load.call_count.add(calls - load.calls)
         assert mesh.plan(1000, {"decode_a_1": 992}).decode.id == "decode_a_2"
 
 

@@ -1,0 +1,101 @@
+"""Implements an API server's connection to its coordinator."""
+
+import asyncio
+import socket
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from prometheus_client import Metric
+
+from daybreak.v1.revision_pb2 import GetStatsResponse
+from daybreak_core.mesh.membership import Member
+from daybreak_core.mesh.shutdown import DrainSignal
+from daybreak_core.tasks import first_of
+from gateway.admission.queue import Capacity
+from gateway.api_servers import messages
+from gateway.api_servers.counts import Count, CountTable
+from gateway.api_servers.link import Link
+from gateway.api_servers.remote_queue import RemoteQueue, Tickets
+
+# An API server that is killed loses what it has counted since its last report.
+REPORT_SECONDS = 1.0
+
+
+class CoordinatorClient:
+    """Gives the parts of one API server their access to the state that all API servers share.
+
+    Parts of the gateway take `CoordinatorClient | None`, where None means that the gateway is one process.
+    """
+
+    def __init__(self, index: int, counts: CountTable, drain_signal: DrainSignal) -> None:
+        """Create the client of the API server with this index. Call `connect` next."""
+        self.link = Link(self._handle)
+        # The gateway's parts replace these hooks, which give what this process reports to the coordinator.
+        self.metrics: Callable[[], Iterable[Metric]] = tuple
+        self.activity: Callable[[], messages.Activity] = messages.Activity
+        self.canary_stats: Callable[[str], GetStatsResponse] = lambda rollout: GetStatsResponse()
+        self._index, self._counts, self._drain_signal = index, counts, drain_signal
+        self._tickets = Tickets()
+        self._bans: dict[str, dict[tuple[str, bytes], float]] = defaultdict(dict)
+
+    async def connect(self, end: socket.socket) -> Member:
+        """Connect through this process's end of the socket pair, and return the coordinator's record."""
+        await self.link.connect(end)
+        return Member(**await self.link.call(messages.Hello()))
+
+    def count(self, name: str) -> Count:
+        """Return the count of this name that all API servers add to."""
+        return self._counts.open(self._index, name)
+
+    def queue(self, name: str, capacity: Capacity) -> RemoteQueue:
+        """Return the gateway's one queue for the revision "MODEL:REVISION", whose workers have `capacity`."""
+        return RemoteQueue(self.link, self._tickets, name, capacity)
+
+    def bans(self, name: str) -> dict[tuple[str, bytes], float]:
+        """Return the dict into which other API servers' bans for the revision "MODEL:REVISION" are written.
+
+        It maps a tenant and a prompt's digest to the monotonic time at which the ban ends.
+        """
+        return self._bans[name]
+
+    async def run(self) -> None:
+        """Report to the coordinator regularly, and return if it has gone."""
+        await first_of(self.link.closed.wait(), self._keep_reporting(), self._pass_on_drain())
+
+    async def close(self) -> None:
+        """Send a last report, and disconnect."""
+        self._report()
+        self.link.close()
+        await self.link.closed.wait()
+
+    async def _keep_reporting(self) -> None:
+        while True:
+            self._report()
+            await asyncio.sleep(REPORT_SECONDS)
+
+    async def _pass_on_drain(self) -> None:
+        """Make the whole gateway drain once this process does, since its clients cannot choose another."""
+        await self._drain_signal.drain_requested.wait()
+        self.link.send(messages.Drain())
+        await asyncio.Event().wait()
+
+    def _report(self) -> None:
+        families = [
+            messages.Family(each.name, each.documentation, each.type, [sample[:3] for sample in each.samples])
+            for each in self.metrics()
+        ]
+        self.link.send(messages.Report(families, self.activity()))
+
+    def _handle(self, message: messages.Message) -> bytes | None:
+        match message:
+            case messages.Start() | messages.Preempt():
+                self._tickets.apply(message)
+            case messages.SendReport():
+                self._report()
+            case messages.GetCanaryStats(rollout):
+                return self.canary_stats(rollout).SerializeToString()
+            case messages.Ban(quarantine, tenant, digest, until):
+                self._bans[quarantine][tenant, digest] = until
+            case messages.Drain():
+                self._drain_signal.drain_requested.set()
+        return None
