@@ -3,13 +3,18 @@
 The worker first pulls the prompt's KV cache from another worker, or computes it.
 """
 
+import asyncio
+
 import grpc
 
-from daybreak.v1.decode_pb2 import DecodeRequest, DecodeResponse, PrefetchRequest, PrefetchResponse
+from daybreak.v1.decode_pb2 import PrefetchRequest, PrefetchResponse
 from daybreak.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
 from daybreak.v1.sequence_pb2 import SequenceUpdate
+from daybreak_core.mesh.rpc import abort
 from daybreak_core.mesh.shutdown import DrainSignal
 from daybreak_core.settings import Settings
+from daybreak_core.tasks import first_of
+from daybreak_engine.worker.gateway_stream import CallError, SequenceCall
 from daybreak_engine.worker.serving import ModelLoader, load_model, serve_worker
 from daybreak_engine.worker.worker import Worker
 from decode_svc.pacing import Pacer, competes_with_prefill
@@ -22,31 +27,37 @@ class DecodeService(DecodeServicer):
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
 
-    async def Decode(self, request: DecodeRequest, context: RpcContext) -> None:  # type: ignore[override]
-        """Stream a request's output tokens until it finishes, or a drain migrates it to another worker.
+    async def Decode(self, messages: object, context: RpcContext) -> None:  # type: ignore[override]
+        """Serve one gateway's stream of sequences."""
+        await self._worker.streams.serve(context, self._decode)
 
-        In a migration, the call stays open and holds the request's KV cache until the target has pulled it or
-        a timeout has passed.
+    async def _decode(self, call: SequenceCall) -> None:
+        """Send a request's output tokens until it finishes, or a drain migrates it to another worker.
+
+        In a migration, the request's KV cache is held until the target has pulled it or a timeout has passed.
         """
-
-        async def send(update: SequenceUpdate) -> None:
-            await context.write(DecodeResponse(update=update))
-
-        async with self._worker.accept("decode", request.sequence, context) as handle:
-            if last := await self._worker.run(handle, send, request.source):
+        worker, sequence = self._worker, call.start.sequence
+        async with worker.accept("decode", sequence, call.turn_away) as handle:
+            if last := await worker.run(handle, call):
                 # A drain is migrating the request. Its last token travels with the KV, and the migration
                 # target reports it.
-                with self._worker.kv_sender.hold_for_transfer(request.sequence.id, handle) as transfer:
+                with worker.kv_sender.hold_for_transfer(sequence.id, handle) as transfer:
                     transfer.record(last)
-                    await send(
+                    call.send(
                         SequenceUpdate(held_for_transfer=True, migration_target=handle.migration_target)
                     )
                     await transfer.lease.wait()
 
     async def Prefetch(self, request: PrefetchRequest, context: RpcContext) -> PrefetchResponse:
         """Copy a request's full KV blocks from a draining worker, before the request migrates to this one."""
-        async with self._worker.accept("prefetch", request.sequence, context) as handle:
-            await self._worker.kv_receiver.prefetch(handle, request.source)
+        worker, rejected = self._worker, asyncio.Event()
+        try:
+            async with worker.accept("prefetch", request.sequence, rejected.set) as handle:
+                await first_of(worker.kv_receiver.prefetch(handle, request.source), rejected.wait())
+        except CallError as error:
+            await abort(context, error.status, str(error))
+        if rejected.is_set():
+            await abort(context, grpc.StatusCode.UNAVAILABLE, "the worker is draining")
         return PrefetchResponse()
 
 

@@ -9,9 +9,11 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Coroutine, Iterable
 
+from daybreak.v1.sequence_pb2 import SequenceUpdate
 from gateway.admission.controller import Admission
 from gateway.admission.queue import PreemptedError
 from gateway.context import RequestContext
+from gateway.routing.delivery import TokenSink
 from gateway.routing.dispatch import Dispatcher
 from gateway.routing.images import NoVisionError
 from gateway.streaming.flow_control import PausedError
@@ -31,8 +33,12 @@ class RequestRunner:
 
     async def run(self) -> None:
         """Run all choices concurrently until they finish. The first error cancels the rest, and is raised."""
+        choices = self._generation.choices
         try:
-            await _run_together(map(self._run_choice, self._generation.choices))
+            if len(choices) == 1:
+                await self._run_choice(choices[0])
+            else:
+                await _run_together(map(self._run_choice, choices))
         finally:
             self._dispatcher.release()
 
@@ -49,12 +55,8 @@ class RequestRunner:
                     generation.pause.while_unpaused(),
                     self._admission.slot(context, revision, choice),
                     self._prompt_logprobs_turn(choice),
-                    contextlib.aclosing(self._dispatcher.stream(choice)) as updates,
                 ):
-                    async for update in updates:
-                        generation.add(choice, update)
-                        if self._fetching_logprobs and choice.token_ids:
-                            self._end_prompt_logprobs_turn(choice)
+                    await self._dispatcher.run(choice, TokenSink(self._add, generation.add_token))
             except PreemptedError:  # A more urgent choice, or a tenant below its share, got the slot.
                 revision.metrics.preemptions.inc()
                 context.trace.record_interruption("preemption", choice)
@@ -65,6 +67,11 @@ class RequestRunner:
                 await self._dispatcher.wait_for_vision()
         # A resumed stream may have choices that ended earlier, and so never used their place in the queue.
         revision.queue.leave(context.queue_entries[choice.index])
+
+    def _add(self, choice: Choice, update: SequenceUpdate) -> None:
+        self._generation.add(choice, update)
+        if self._fetching_logprobs and choice.token_ids:
+            self._end_prompt_logprobs_turn(choice)
 
     @contextlib.asynccontextmanager
     async def _prompt_logprobs_turn(self, choice: Choice) -> AsyncIterator[None]:

@@ -2,11 +2,10 @@
 
 import grpc
 
-from daybreak.v1.prefill_pb2 import PrefillRequest, PrefillResponse
 from daybreak.v1.prefill_pb2_grpc import PrefillServicer, add_PrefillServicer_to_server
-from daybreak.v1.sequence_pb2 import SequenceUpdate
 from daybreak_core.mesh.shutdown import DrainSignal
 from daybreak_core.settings import Settings
+from daybreak_engine.worker.gateway_stream import SequenceCall
 from daybreak_engine.worker.serving import ModelLoader, load_model, serve_worker
 from daybreak_engine.worker.worker import Worker
 from kvstore.servicer import RpcContext
@@ -18,24 +17,20 @@ class PrefillService(PrefillServicer):
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
 
-    async def Prefill(self, request: PrefillRequest, context: RpcContext) -> None:  # type: ignore[override]
-        """Compute a prompt, and stream the progress and the first sampled token to the gateway.
+    async def Prefill(self, messages: object, context: RpcContext) -> None:  # type: ignore[override]
+        """Serve one gateway's stream of sequences."""
+        await self._worker.streams.serve(context, self._prefill)
 
-        The call then stays open, and keeps the prompt's KV cache allocated, until a decode worker has pulled
-        the KV cache or a timeout has passed. If the output is already complete after prefill, the call ends
-        at once and holds nothing.
+    async def _prefill(self, call: SequenceCall) -> None:
+        """Compute a prompt, and send the progress and the first sampled token to the gateway.
+
+        The prompt's KV cache then stays allocated until a decode worker has pulled it or a timeout has
+        passed. If the output is already complete after prefill, nothing is held.
         """
-        async with self._worker.accept(
-            "prefill", request.sequence, context, hold_for_transfer=True
-        ) as handle:
-            with self._worker.kv_sender.hold_for_transfer(request.sequence.id, handle) as transfer:
-
-                async def send(update: SequenceUpdate) -> None:
-                    transfer.record(update)
-                    await context.write(PrefillResponse(update=update))
-
-                if first_token := await self._worker.run(handle, send):
-                    await send(first_token)
+        worker, sequence = self._worker, call.start.sequence
+        async with worker.accept("prefill", sequence, call.turn_away, hold_for_transfer=True) as handle:
+            with worker.kv_sender.hold_for_transfer(sequence.id, handle) as transfer:
+                if await worker.run(handle, call, transfer.record):
                     await transfer.lease.wait()
 
 

@@ -22,13 +22,13 @@ from typing import Any
 import grpc
 
 import decode_svc.service
-from daybreak.v1.decode_pb2 import DecodeRequest
-from daybreak.v1.decode_pb2_grpc import DecodeStub
 from daybreak_cli.launcher.memory import tune_malloc
 from daybreak_cli.launcher.private_redis import PrivateRedis
 from daybreak_core.mesh.node import join
 from daybreak_core.mesh.rpc import CHANNEL_OPTIONS, SERVER_OPTIONS
 from daybreak_core.settings import Settings
+from gateway.routing.worker_stream import WorkerStream
+from testkit.mesh.calls import SequenceReader
 from testkit.mesh.in_process import MODEL, Mesh, read, sequence, text
 from testkit.mesh.processes import Server
 from testkit.toy_runner import ToyRunner
@@ -69,12 +69,9 @@ async def measure(
         while not (node.members.ready("decode") and node.members.ready("kvstore")):
             await node.members.changed()
         [holder], [store] = node.members.ready("decode"), node.members.ready("kvstore")
+        stream = WorkerStream(node.channels.get(holder.address), "decode")
         for prompt in prompts:
-            await read(
-                DecodeStub(node.channels.get(holder.address)).Decode(
-                    DecodeRequest(sequence=sequence(prompt, 1))
-                )
-            )
+            await read(SequenceReader(stream, sequence(prompt, 1)))
         receiver = await Mesh(node, url).start(
             "decode", flags={"zone": "apart"}, **runner_options(arguments, 1)
         )

@@ -23,9 +23,10 @@ _sym_db = _symbol_database.Default()
 
 
 from daybreak.v1 import sequence_pb2 as daybreak_dot_v1_dot_sequence__pb2
+from daybreak.v1 import worker_stream_pb2 as daybreak_dot_v1_dot_worker__stream__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x64\x61ybreak/v1/decode.proto\x12\x0b\x64\x61ybreak.v1\x1a\x1a\x64\x61ybreak/v1/sequence.proto\"J\n\x0fPrefetchRequest\x12\'\n\x08sequence\x18\x01 \x01(\x0b\x32\x15.daybreak.v1.Sequence\x12\x0e\n\x06source\x18\x02 \x01(\t\"\x12\n\x10PrefetchResponse\"H\n\rDecodeRequest\x12\'\n\x08sequence\x18\x01 \x01(\x0b\x32\x15.daybreak.v1.Sequence\x12\x0e\n\x06source\x18\x02 \x01(\t\"=\n\x0e\x44\x65\x63odeResponse\x12+\n\x06update\x18\x01 \x01(\x0b\x32\x1b.daybreak.v1.SequenceUpdate2\x96\x01\n\x06\x44\x65\x63ode\x12\x43\n\x06\x44\x65\x63ode\x12\x1a.daybreak.v1.DecodeRequest\x1a\x1b.daybreak.v1.DecodeResponse0\x01\x12G\n\x08Prefetch\x12\x1c.daybreak.v1.PrefetchRequest\x1a\x1d.daybreak.v1.PrefetchResponseB\x18Z\x16\x64\x61ybreak/v1;daybreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x64\x61ybreak/v1/decode.proto\x12\x0b\x64\x61ybreak.v1\x1a\x1a\x64\x61ybreak/v1/sequence.proto\x1a\x1f\x64\x61ybreak/v1/worker_stream.proto\"J\n\x0fPrefetchRequest\x12\'\n\x08sequence\x18\x01 \x01(\x0b\x32\x15.daybreak.v1.Sequence\x12\x0e\n\x06source\x18\x02 \x01(\t\"\x12\n\x10PrefetchResponse2\x98\x01\n\x06\x44\x65\x63ode\x12\x45\n\x06\x44\x65\x63ode\x12\x1b.daybreak.v1.GatewayMessage\x1a\x1a.daybreak.v1.WorkerMessage(\x01\x30\x01\x12G\n\x08Prefetch\x12\x1c.daybreak.v1.PrefetchRequest\x1a\x1d.daybreak.v1.PrefetchResponseB\x18Z\x16\x64\x61ybreak/v1;daybreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,14 +34,10 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'daybreak.v1.decode_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\026daybreak/v1;daybreakv1'
-  _globals['_PREFETCHREQUEST']._serialized_start=69
-  _globals['_PREFETCHREQUEST']._serialized_end=143
-  _globals['_PREFETCHRESPONSE']._serialized_start=145
-  _globals['_PREFETCHRESPONSE']._serialized_end=163
-  _globals['_DECODEREQUEST']._serialized_start=165
-  _globals['_DECODEREQUEST']._serialized_end=237
-  _globals['_DECODERESPONSE']._serialized_start=239
-  _globals['_DECODERESPONSE']._serialized_end=300
-  _globals['_DECODE']._serialized_start=303
-  _globals['_DECODE']._serialized_end=453
+  _globals['_PREFETCHREQUEST']._serialized_start=102
+  _globals['_PREFETCHREQUEST']._serialized_end=176
+  _globals['_PREFETCHRESPONSE']._serialized_start=178
+  _globals['_PREFETCHRESPONSE']._serialized_end=196
+  _globals['_DECODE']._serialized_start=199
+  _globals['_DECODE']._serialized_end=351
 # @@protoc_insertion_point(module_scope)

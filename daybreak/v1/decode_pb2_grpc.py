@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from daybreak.v1 import decode_pb2 as daybreak_dot_v1_dot_decode__pb2
+from daybreak.v1 import worker_stream_pb2 as daybreak_dot_v1_dot_worker__stream__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -35,10 +36,10 @@ class DecodeStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.Decode = channel.unary_stream(
+        self.Decode = channel.stream_stream(
                 '/daybreak.v1.Decode/Decode',
-                request_serializer=daybreak_dot_v1_dot_decode__pb2.DecodeRequest.SerializeToString,
-                response_deserializer=daybreak_dot_v1_dot_decode__pb2.DecodeResponse.FromString,
+                request_serializer=daybreak_dot_v1_dot_worker__stream__pb2.GatewayMessage.SerializeToString,
+                response_deserializer=daybreak_dot_v1_dot_worker__stream__pb2.WorkerMessage.FromString,
                 _registered_method=True)
         self.Prefetch = channel.unary_unary(
                 '/daybreak.v1.Decode/Prefetch',
@@ -51,16 +52,16 @@ class DecodeServicer:
     """Generates output tokens.
     """
 
-    def Decode(self, request, context):
-        """Pulls the sequence's KV from `source`, computes whatever did not arrive, and streams tokens to the
-        end of the output. Cancelling the call frees the KV.
+    def Decode(self, request_iterator, context):
+        """Pulls each sequence's KV from its `source`, computes whatever did not arrive, and streams tokens to the
+        end of the output. The token that the source sampled is reported here too.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Prefetch(self, request, context):
-        """Caches the sequence's full blocks from the draining worker `source`, ahead of its Decode call.
+        """Caches the sequence's full blocks from the draining worker `source`, before the sequence starts here.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -69,10 +70,10 @@ class DecodeServicer:
 
 def add_DecodeServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Decode': grpc.unary_stream_rpc_method_handler(
+            'Decode': grpc.stream_stream_rpc_method_handler(
                     servicer.Decode,
-                    request_deserializer=daybreak_dot_v1_dot_decode__pb2.DecodeRequest.FromString,
-                    response_serializer=daybreak_dot_v1_dot_decode__pb2.DecodeResponse.SerializeToString,
+                    request_deserializer=daybreak_dot_v1_dot_worker__stream__pb2.GatewayMessage.FromString,
+                    response_serializer=daybreak_dot_v1_dot_worker__stream__pb2.WorkerMessage.SerializeToString,
             ),
             'Prefetch': grpc.unary_unary_rpc_method_handler(
                     servicer.Prefetch,
@@ -92,7 +93,7 @@ class Decode:
     """
 
     @staticmethod
-    def Decode(request,
+    def Decode(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -102,12 +103,12 @@ class Decode:
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_stream(
-            request,
+        return grpc.experimental.stream_stream(
+            request_iterator,
             target,
             '/daybreak.v1.Decode/Decode',
-            daybreak_dot_v1_dot_decode__pb2.DecodeRequest.SerializeToString,
-            daybreak_dot_v1_dot_decode__pb2.DecodeResponse.FromString,
+            daybreak_dot_v1_dot_worker__stream__pb2.GatewayMessage.SerializeToString,
+            daybreak_dot_v1_dot_worker__stream__pb2.WorkerMessage.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,6 +5,7 @@ Internal. Each call's metadata carries the deployment, the protocol version and 
 
 from collections import abc as _abc
 from daybreak.v1 import decode_pb2 as _decode_pb2
+from daybreak.v1 import worker_stream_pb2 as _worker_stream_pb2
 from grpc import aio as _aio
 import abc as _abc_1
 import grpc as _grpc
@@ -33,24 +34,24 @@ class DecodeStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> DecodeAsyncStub: ...
-    Decode: _grpc.UnaryStreamMultiCallable[_decode_pb2.DecodeRequest, _decode_pb2.DecodeResponse]
-    """Pulls the sequence's KV from `source`, computes whatever did not arrive, and streams tokens to the
-    end of the output. Cancelling the call frees the KV.
+    Decode: _grpc.StreamStreamMultiCallable[_worker_stream_pb2.GatewayMessage, _worker_stream_pb2.WorkerMessage]
+    """Pulls each sequence's KV from its `source`, computes whatever did not arrive, and streams tokens to the
+    end of the output. The token that the source sampled is reported here too.
     """
     Prefetch: _grpc.UnaryUnaryMultiCallable[_decode_pb2.PrefetchRequest, _decode_pb2.PrefetchResponse]
-    """Caches the sequence's full blocks from the draining worker `source`, ahead of its Decode call."""
+    """Caches the sequence's full blocks from the draining worker `source`, before the sequence starts here."""
 
 @_typing.type_check_only
 class DecodeAsyncStub(DecodeStub):
     """Generates output tokens."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
-    Decode: _aio.UnaryStreamMultiCallable[_decode_pb2.DecodeRequest, _decode_pb2.DecodeResponse]  # type: ignore[assignment]
-    """Pulls the sequence's KV from `source`, computes whatever did not arrive, and streams tokens to the
-    end of the output. Cancelling the call frees the KV.
+    Decode: _aio.StreamStreamMultiCallable[_worker_stream_pb2.GatewayMessage, _worker_stream_pb2.WorkerMessage]  # type: ignore[assignment]
+    """Pulls each sequence's KV from its `source`, computes whatever did not arrive, and streams tokens to the
+    end of the output. The token that the source sampled is reported here too.
     """
     Prefetch: _aio.UnaryUnaryMultiCallable[_decode_pb2.PrefetchRequest, _decode_pb2.PrefetchResponse]  # type: ignore[assignment]
-    """Caches the sequence's full blocks from the draining worker `source`, ahead of its Decode call."""
+    """Caches the sequence's full blocks from the draining worker `source`, before the sequence starts here."""
 
 class DecodeServicer(metaclass=_abc_1.ABCMeta):
     """Generates output tokens."""
@@ -58,11 +59,11 @@ class DecodeServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
     def Decode(
         self,
-        request: _decode_pb2.DecodeRequest,
+        request_iterator: _MaybeAsyncIterator[_worker_stream_pb2.GatewayMessage],
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_decode_pb2.DecodeResponse], _abc.AsyncIterator[_decode_pb2.DecodeResponse]]:
-        """Pulls the sequence's KV from `source`, computes whatever did not arrive, and streams tokens to the
-        end of the output. Cancelling the call frees the KV.
+    ) -> _typing.Union[_abc.Iterator[_worker_stream_pb2.WorkerMessage], _abc.AsyncIterator[_worker_stream_pb2.WorkerMessage]]:
+        """Pulls each sequence's KV from its `source`, computes whatever did not arrive, and streams tokens to the
+        end of the output. The token that the source sampled is reported here too.
         """
 
     @_abc_1.abstractmethod
@@ -71,6 +72,6 @@ class DecodeServicer(metaclass=_abc_1.ABCMeta):
         request: _decode_pb2.PrefetchRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_decode_pb2.PrefetchResponse, _abc.Awaitable[_decode_pb2.PrefetchResponse]]:
-        """Caches the sequence's full blocks from the draining worker `source`, ahead of its Decode call."""
+        """Caches the sequence's full blocks from the draining worker `source`, before the sequence starts here."""
 
 def add_DecodeServicer_to_server(servicer: DecodeServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -22,10 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from daybreak.v1 import sequence_pb2 as daybreak_dot_v1_dot_sequence__pb2
+from daybreak.v1 import worker_stream_pb2 as daybreak_dot_v1_dot_worker__stream__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64\x61ybreak/v1/prefill.proto\x12\x0b\x64\x61ybreak.v1\x1a\x1a\x64\x61ybreak/v1/sequence.proto\"9\n\x0ePrefillRequest\x12\'\n\x08sequence\x18\x01 \x01(\x0b\x32\x15.daybreak.v1.Sequence\">\n\x0fPrefillResponse\x12+\n\x06update\x18\x01 \x01(\x0b\x32\x1b.daybreak.v1.SequenceUpdate2Q\n\x07Prefill\x12\x46\n\x07Prefill\x12\x1b.daybreak.v1.PrefillRequest\x1a\x1c.daybreak.v1.PrefillResponse0\x01\x42\x18Z\x16\x64\x61ybreak/v1;daybreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64\x61ybreak/v1/prefill.proto\x12\x0b\x64\x61ybreak.v1\x1a\x1f\x64\x61ybreak/v1/worker_stream.proto2Q\n\x07Prefill\x12\x46\n\x07Prefill\x12\x1b.daybreak.v1.GatewayMessage\x1a\x1a.daybreak.v1.WorkerMessage(\x01\x30\x01\x42\x18Z\x16\x64\x61ybreak/v1;daybreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,10 +33,6 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'daybreak.v1.prefill_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\026daybreak/v1;daybreakv1'
-  _globals['_PREFILLREQUEST']._serialized_start=70
-  _globals['_PREFILLREQUEST']._serialized_end=127
-  _globals['_PREFILLRESPONSE']._serialized_start=129
-  _globals['_PREFILLRESPONSE']._serialized_end=191
-  _globals['_PREFILL']._serialized_start=193
-  _globals['_PREFILL']._serialized_end=274
+  _globals['_PREFILL']._serialized_start=75
+  _globals['_PREFILL']._serialized_end=156
 # @@protoc_insertion_point(module_scope)

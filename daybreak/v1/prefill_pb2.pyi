@@ -3,60 +3,6 @@
 isort:skip_file
 Internal. Each call's metadata carries the deployment, the protocol version and the mesh token."""
 
-from daybreak.v1 import sequence_pb2 as _sequence_pb2
 from google.protobuf import descriptor as _descriptor
-from google.protobuf import message as _message
-import builtins as _builtins
-import sys
-import typing as _typing
-
-if sys.version_info >= (3, 11):
-    from typing import TypeAlias as _TypeAlias, Never as _Never
-else:
-    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
-
-@_typing.final
-class PrefillRequest(_message.Message):
-    """A prompt to compute."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    SEQUENCE_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def sequence(self) -> _sequence_pb2.Sequence: ...
-    def __init__(
-        self,
-        *,
-        sequence: _sequence_pb2.Sequence | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___PrefillRequest: _TypeAlias = PrefillRequest  # noqa: Y015
-
-@_typing.final
-class PrefillResponse(_message.Message):
-    """Progress through the prompt, and finally the first token."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    UPDATE_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def update(self) -> _sequence_pb2.SequenceUpdate: ...
-    def __init__(
-        self,
-        *,
-        update: _sequence_pb2.SequenceUpdate | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["update", b"update"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["update", b"update"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___PrefillResponse: _TypeAlias = PrefillResponse  # noqa: Y015

@@ -3,7 +3,7 @@
 import grpc
 import warnings
 
-from daybreak.v1 import prefill_pb2 as daybreak_dot_v1_dot_prefill__pb2
+from daybreak.v1 import worker_stream_pb2 as daybreak_dot_v1_dot_worker__stream__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -35,10 +35,10 @@ class PrefillStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.Prefill = channel.unary_stream(
+        self.Prefill = channel.stream_stream(
                 '/daybreak.v1.Prefill/Prefill',
-                request_serializer=daybreak_dot_v1_dot_prefill__pb2.PrefillRequest.SerializeToString,
-                response_deserializer=daybreak_dot_v1_dot_prefill__pb2.PrefillResponse.FromString,
+                request_serializer=daybreak_dot_v1_dot_worker__stream__pb2.GatewayMessage.SerializeToString,
+                response_deserializer=daybreak_dot_v1_dot_worker__stream__pb2.WorkerMessage.FromString,
                 _registered_method=True)
 
 
@@ -46,10 +46,9 @@ class PrefillServicer:
     """Computes prompts.
     """
 
-    def Prefill(self, request, context):
-        """Computes the sequence's tokens and samples one more. Unless that ends the output, the KV is held
-        for KvStore.Pull, and the stream stays open until it is pulled or its lease ends. Cancelling the
-        call frees the KV.
+    def Prefill(self, request_iterator, context):
+        """Computes each sequence's tokens, reports the progress, and samples one more token. Unless that ends the
+        output, the sequence's KV is held until a decode worker has pulled it, its lease ends, or it is cancelled.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -58,10 +57,10 @@ class PrefillServicer:
 
 def add_PrefillServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Prefill': grpc.unary_stream_rpc_method_handler(
+            'Prefill': grpc.stream_stream_rpc_method_handler(
                     servicer.Prefill,
-                    request_deserializer=daybreak_dot_v1_dot_prefill__pb2.PrefillRequest.FromString,
-                    response_serializer=daybreak_dot_v1_dot_prefill__pb2.PrefillResponse.SerializeToString,
+                    request_deserializer=daybreak_dot_v1_dot_worker__stream__pb2.GatewayMessage.FromString,
+                    response_serializer=daybreak_dot_v1_dot_worker__stream__pb2.WorkerMessage.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -76,7 +75,7 @@ class Prefill:
     """
 
     @staticmethod
-    def Prefill(request,
+    def Prefill(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -86,12 +85,12 @@ class Prefill:
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_stream(
-            request,
+        return grpc.experimental.stream_stream(
+            request_iterator,
             target,
             '/daybreak.v1.Prefill/Prefill',
-            daybreak_dot_v1_dot_prefill__pb2.PrefillRequest.SerializeToString,
-            daybreak_dot_v1_dot_prefill__pb2.PrefillResponse.FromString,
+            daybreak_dot_v1_dot_worker__stream__pb2.GatewayMessage.SerializeToString,
+            daybreak_dot_v1_dot_worker__stream__pb2.WorkerMessage.FromString,
             options,
             channel_credentials,
             insecure,

@@ -4,7 +4,7 @@ isort:skip_file
 Internal. Each call's metadata carries the deployment, the protocol version and the mesh token."""
 
 from collections import abc as _abc
-from daybreak.v1 import prefill_pb2 as _prefill_pb2
+from daybreak.v1 import worker_stream_pb2 as _worker_stream_pb2
 from grpc import aio as _aio
 import abc as _abc_1
 import grpc as _grpc
@@ -33,10 +33,9 @@ class PrefillStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> PrefillAsyncStub: ...
-    Prefill: _grpc.UnaryStreamMultiCallable[_prefill_pb2.PrefillRequest, _prefill_pb2.PrefillResponse]
-    """Computes the sequence's tokens and samples one more. Unless that ends the output, the KV is held
-    for KvStore.Pull, and the stream stays open until it is pulled or its lease ends. Cancelling the
-    call frees the KV.
+    Prefill: _grpc.StreamStreamMultiCallable[_worker_stream_pb2.GatewayMessage, _worker_stream_pb2.WorkerMessage]
+    """Computes each sequence's tokens, reports the progress, and samples one more token. Unless that ends the
+    output, the sequence's KV is held until a decode worker has pulled it, its lease ends, or it is cancelled.
     """
 
 @_typing.type_check_only
@@ -44,10 +43,9 @@ class PrefillAsyncStub(PrefillStub):
     """Computes prompts."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
-    Prefill: _aio.UnaryStreamMultiCallable[_prefill_pb2.PrefillRequest, _prefill_pb2.PrefillResponse]  # type: ignore[assignment]
-    """Computes the sequence's tokens and samples one more. Unless that ends the output, the KV is held
-    for KvStore.Pull, and the stream stays open until it is pulled or its lease ends. Cancelling the
-    call frees the KV.
+    Prefill: _aio.StreamStreamMultiCallable[_worker_stream_pb2.GatewayMessage, _worker_stream_pb2.WorkerMessage]  # type: ignore[assignment]
+    """Computes each sequence's tokens, reports the progress, and samples one more token. Unless that ends the
+    output, the sequence's KV is held until a decode worker has pulled it, its lease ends, or it is cancelled.
     """
 
 class PrefillServicer(metaclass=_abc_1.ABCMeta):
@@ -56,12 +54,11 @@ class PrefillServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
     def Prefill(
         self,
-        request: _prefill_pb2.PrefillRequest,
+        request_iterator: _MaybeAsyncIterator[_worker_stream_pb2.GatewayMessage],
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_prefill_pb2.PrefillResponse], _abc.AsyncIterator[_prefill_pb2.PrefillResponse]]:
-        """Computes the sequence's tokens and samples one more. Unless that ends the output, the KV is held
-        for KvStore.Pull, and the stream stays open until it is pulled or its lease ends. Cancelling the
-        call frees the KV.
+    ) -> _typing.Union[_abc.Iterator[_worker_stream_pb2.WorkerMessage], _abc.AsyncIterator[_worker_stream_pb2.WorkerMessage]]:
+        """Computes each sequence's tokens, reports the progress, and samples one more token. Unless that ends the
+        output, the sequence's KV is held until a decode worker has pulled it, its lease ends, or it is cancelled.
         """
 
 def add_PrefillServicer_to_server(servicer: PrefillServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -273,10 +273,8 @@ class SequenceUpdate(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     NUM_COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
-    KV_IS_FULL_FIELD_NUMBER: _builtins.int
     HELD_FOR_TRANSFER_FIELD_NUMBER: _builtins.int
     MIGRATION_TARGET_FIELD_NUMBER: _builtins.int
-    LOAD_FIELD_NUMBER: _builtins.int
     offset: _builtins.int
     """How many output tokens came before `token_ids`. Two workers may report the same token."""
     prompt_logprobs_offset: _builtins.int
@@ -286,11 +284,9 @@ class SequenceUpdate(_message.Message):
     """Prompt tokens found in the prefix cache. Set with the output's first token, or its end."""
     num_computed_tokens: _builtins.int
     """How many of the sequence's tokens have their KV on this worker."""
-    kv_is_full: _builtins.bool
-    """This worker's KV pool is above its watermark."""
     held_for_transfer: _builtins.bool
-    """Set in the last update from a draining decode worker. While the call stays open, the worker holds
-    the sequence's KV for transfer under the same id, with the tokens reported so far.
+    """Set in the last update from a draining decode worker. Until the gateway cancels the sequence, the
+    worker holds its KV for transfer under the same id, with the tokens reported so far.
     """
     migration_target: _builtins.str
     """With `held_for_transfer`: the id of the worker that has prefetched the sequence, if one has."""
@@ -301,10 +297,6 @@ class SequenceUpdate(_message.Message):
     @_builtins.property
     def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]:
         """The logprobs of the prompt's tokens from position `prompt_logprobs_offset` (at least 1) on."""
-
-    @_builtins.property
-    def load(self) -> Global___PrefillLoad:
-        """The worker's load. Set in each update up to and including the call's first token."""
 
     def __init__(
         self,
@@ -317,43 +309,15 @@ class SequenceUpdate(_message.Message):
         finish_reason: _builtins.str = ...,
         cached_tokens: _builtins.int | None = ...,
         num_computed_tokens: _builtins.int = ...,
-        kv_is_full: _builtins.bool = ...,
         held_for_transfer: _builtins.bool = ...,
         migration_target: _builtins.str = ...,
-        load: Global___PrefillLoad | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "cached_tokens", b"cached_tokens", "load", b"load"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "cached_tokens", b"cached_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "held_for_transfer", b"held_for_transfer", "kv_is_full", b"kv_is_full", "load", b"load", "logprobs", b"logprobs", "migration_target", b"migration_target", "num_computed_tokens", b"num_computed_tokens", "offset", b"offset", "prompt_logprobs", b"prompt_logprobs", "prompt_logprobs_offset", b"prompt_logprobs_offset", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "held_for_transfer", b"held_for_transfer", "logprobs", b"logprobs", "migration_target", b"migration_target", "num_computed_tokens", b"num_computed_tokens", "offset", b"offset", "prompt_logprobs", b"prompt_logprobs", "prompt_logprobs_offset", b"prompt_logprobs_offset", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cached_tokens: _TypeAlias = _typing.Literal["cached_tokens"]  # noqa: Y015
     _WhichOneofArgType__cached_tokens: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__cached_tokens) -> _WhichOneofReturnType__cached_tokens | None: ...
 
 Global___SequenceUpdate: _TypeAlias = SequenceUpdate  # noqa: Y015
-
-@_typing.final
-class PrefillLoad(_message.Message):
-    """A worker's load, from which a gateway estimates its time to first token."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    PROMPT_TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
-    QUEUED_TOKENS_FIELD_NUMBER: _builtins.int
-    prompt_tokens_per_second: _builtins.float
-    """The prefill rate on recent prompts, or 0 if there were none."""
-    queued_tokens: _builtins.int
-    """Prompt tokens that the worker has yet to compute, for all gateways."""
-    def __init__(
-        self,
-        *,
-        prompt_tokens_per_second: _builtins.float = ...,
-        queued_tokens: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_tokens_per_second", b"prompt_tokens_per_second", "queued_tokens", b"queued_tokens"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___PrefillLoad: _TypeAlias = PrefillLoad  # noqa: Y015

@@ -17,7 +17,7 @@ from daybreak_core.settings import Settings
 from daybreak_core.telemetry.tracing import extract_trace_context, trace_headers
 
 # Services of different versions refuse each other. Raise this for any incompatible change to internal protos.
-PROTOCOL_VERSION = 6
+PROTOCOL_VERSION = 7
 MAX_MESSAGE_BYTES = 1 << 30
 UNUSED_CHANNEL_SECONDS = 30
 

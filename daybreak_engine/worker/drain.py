@@ -6,7 +6,7 @@ A running request moves by the same KV transfer as a prefilled prompt:
    on decoding here.
 2. After its next token, the request stops but keeps its KV, and the gateway is told which worker is the
    target.
-3. The gateway calls `Decode` on the target with this worker as the source, and the target pulls the rest.
+3. The gateway starts the request on the target with this worker as the source, and the target pulls the rest.
 
 Because of the prefetch, the pause in the stream does not grow with the context.
 """

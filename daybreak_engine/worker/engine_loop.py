@@ -8,19 +8,22 @@ engine. They share no lock:
   a received block.
 - A step is a command too, which queues itself again while there is work. Other commands therefore run between
   steps, and an idle engine sleeps.
-- After each step, one callback on the event loop hands the outputs to their handles, wakes their coroutines,
-  and publishes the prefix cache's changes to the Redis index of cached blocks.
+- After each step, one callback on the event loop passes the outputs to their handles' listeners, which put
+  them in the message for their gateway, and publishes the prefix cache's changes to the Redis index of cached
+  blocks. No coroutine wakes for a plain token.
 """
 
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 
 from opentelemetry.trace import Span, get_current_span
 
 from daybreak.v1 import sequence_pb2
+from daybreak.v1.worker_stream_pb2 import PrefillLoad
 from daybreak_core.errors import RequestError
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
@@ -33,11 +36,13 @@ from daybreak_engine.scheduler.request import (
     ImageInput,
     Request,
     RequestStatus,
+    StepOutput,
 )
 from daybreak_engine.scheduler.step import Runner
 from daybreak_engine.worker.model_thread import ModelThread
 from daybreak_engine.worker.prefill_rate import PrefillRateMeter
 from kvstore.frame import FrameKind
+from kvstore.keys import BLOCK_TOKENS
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +51,7 @@ FAILED_STEPS_BEFORE_SELF_TEST = 3
 
 
 class RequestHandle:
-    """Represents one request on the event loop, where its coroutine waits for the engine's outputs.
+    """Represents one request on the event loop, where the engine's outputs for it arrive.
 
     Code on the event loop may read `request`, but changes it only through `EngineLoop.submit`.
     """
@@ -59,14 +64,38 @@ class RequestHandle:
         # The worker's span for the request, and the gateway's.
         self.span, self.caller = span, get_current_span()
         self.queued_at: float | None = time.monotonic()  # None once the scheduler has admitted the request.
-        self.reject = reject  # Ends the request's RPC, so that the gateway retries it elsewhere.
+        self.reject = reject  # Ends the request, so that the gateway retries it elsewhere.
         self.migration_target = ""  # In a drain, the id of the worker that has prefetched its blocks.
-        self.updates: list[EngineCoreOutput] = []  # The engine's outputs that have not been sent yet.
         self.missing_images: list[ImageInput] = []
         self._waiters: list[asyncio.Future[None]] = []
+        self._early: list[int | EngineCoreOutput] = []  # The outputs that came before `listen` was called.
+        self.on_token: Callable[[int], None] = self._early.append
+        self.on_output: Callable[[EngineCoreOutput], None] = self._early.append
+
+    def listen(self, on_token: Callable[[int], None], on_output: Callable[[EngineCoreOutput], None]) -> None:
+        """Pass the request's outputs to two functions, in order, beginning with any that have come already.
+
+        `on_token` gets the plain tokens, which are those in the columns of a `StepOutput`, and `on_output`
+        gets all else. They are called in the step's one callback, so they must neither block nor raise.
+        """
+        self.on_token, self.on_output = on_token, on_output
+        for output in self._early:
+            if isinstance(output, int):
+                on_token(output)
+            else:
+                on_output(output)
+        self._early.clear()
+
+    def stop_listening(self) -> None:
+        """Drop the functions that `listen` was given, which may refer back to this handle."""
+        self.on_token = self.on_output = self._early.append
 
     async def until(self, condition: Callable[[], object]) -> None:
-        """Wait until `condition()` is true. It is checked again after each `notify`."""
+        """Wait until `condition()` is true. It is checked again after each `notify`.
+
+        `EngineLoop` notifies when the request is admitted, when any request is preempted, and after each of
+        the request's outputs other than a plain token.
+        """
         while not condition():
             self._waiters.append(asyncio.get_running_loop().create_future())
             await self._waiters[-1]
@@ -84,7 +113,8 @@ class EngineLoop:
 
     Call its public methods from the event loop. `publish(kind, key, present)` is called on the event loop
     after each step, once for each KV block or recurrent state checkpoint that has entered or left the prefix
-    cache since the previous step.
+    cache since the previous step. `on_progress(request)` is called there as a request's output grows, about
+    once for each block or more often.
     """
 
     def __init__(
@@ -94,6 +124,7 @@ class EngineLoop:
         settings: Settings,
         max_model_len: int,
         publish: CacheListener,
+        on_progress: Callable[[Request], None],
     ) -> None:
         self.engine = EngineCore(
             runner,
@@ -101,7 +132,7 @@ class EngineLoop:
             max_num_seqs=settings.max_num_seqs,
             max_num_batched_tokens=settings.max_num_batched_tokens,
             speculation=settings.speculative_config,
-            on_admit=lambda request: thread.call_on_loop(self._admitted, request, request.missing_images()),
+            on_admit=self._report_admission,
             on_cache_change=lambda *change: self._changes.append(change),
         )
         self.handles: dict[Request, RequestHandle] = {}
@@ -111,7 +142,12 @@ class EngineLoop:
         self.queue_time = duration_histogram()
         self._loop = asyncio.get_running_loop()
         self._thread = thread
-        self._publish = publish
+        self._publish, self._on_progress = publish, on_progress
+        self._num_deliveries = 0
+        # The requests that may have prompt tokens to compute, so that `load` need not look at the others.
+        self._prefilling: set[Request] = set()
+        # The engine thread appends (request, the images that it lacks), and the event loop takes them.
+        self._admissions: deque[tuple[Request, list[ImageInput]]] = deque()
         self._preemptions_seen = 0
         self._meter = PrefillRateMeter()
         # Only the engine thread uses these.
@@ -122,26 +158,35 @@ class EngineLoop:
     def open(self, handle: RequestHandle) -> None:
         """Register a handle to receive its request's outputs. This does not add the request to the engine."""
         self.handles[handle.request] = handle
+        self._prefilling.add(handle.request)
 
     def close(self, handle: RequestHandle) -> None:
         """Unregister a handle, and abort its request if that has not finished."""
-        del self.handles[handle.request]
-        self.submit(partial(self.engine.abort, handle.request))
+        request = handle.request
+        del self.handles[request]
+        self._prefilling.discard(request)
+        handle.stop_listening()
+        if request.status is not RequestStatus.FINISHED:
+            self.submit(partial(self.engine.abort, request))
 
-    def load(self) -> sequence_pb2.PrefillLoad:
+    def load(self) -> PrefillLoad:
         """Return the prefill speed and queued prompt tokens, from which gateways estimate the TTFT.
 
         A speed of 0 means that there is no recent measurement. Requests that are loading their KV from
         elsewhere, or are queued to do so, are not counted.
         """
-        computing = (
-            r
-            for r in self.handles
-            if r.status is RequestStatus.RUNNING or (r.status is RequestStatus.WAITING and not r.loads_kv)
-        )
-        return sequence_pb2.PrefillLoad(
-            prompt_tokens_per_second=self._meter.tokens_per_second,
-            queued_tokens=sum(max(r.num_tokens - 1 - r.num_computed_tokens, 0) for r in computing),
+        self._notice_preemptions()
+        queued_tokens = 0
+        for request in list(self._prefilling):
+            status, remaining = request.status, request.num_tokens - 1 - request.num_computed_tokens
+            if status is RequestStatus.RUNNING and remaining <= 0:
+                self._prefilling.remove(request)
+            elif status is RequestStatus.RUNNING or (
+                status is RequestStatus.WAITING and not request.loads_kv
+            ):
+                queued_tokens += max(remaining, 0)
+        return PrefillLoad(
+            prompt_tokens_per_second=self._meter.tokens_per_second, queued_tokens=queued_tokens
         )
 
     def submit(self, command: Callable[[], object]) -> None:
@@ -174,19 +219,23 @@ class EngineLoop:
         """Run one step on the engine thread, send its outputs to the event loop, and queue the next."""
         self._step_queued = False
         start, prefilled = time.monotonic(), self.engine.prefilled_tokens
-        updates = self.engine.step().by_request()
+        output = self.engine.step()
         self._meter.record_step(self.engine.prefilled_tokens - prefilled, time.monotonic() - start)
         changes, self._changes = self._changes, []
-        if updates or changes:
-            self._thread.call_on_loop(self._deliver, updates, changes)
-        if updates:
-            self._check_health(updates[-1])
-        # The event loop may change this dictionary, but `list` copies it without releasing the GIL.
-        statuses = [request.status for request in list(self.handles)]
-        if self.pacing and (pause := self.pacing(time.monotonic() - start, statuses)):
+        if output or changes:
+            self._thread.call_on_loop(self._deliver, output, changes)
+        if output.others:
+            self._check_health(output.others[-1])
+        elif output:
+            self._failed_steps = 0
+        if self.pacing and (pause := self.pacing(time.monotonic() - start, self._statuses())):
             self._step_queued = True
             self._thread.call_on_loop(self._loop.call_later, pause, self._thread.post, self._step)
         self._queue_step()
+
+    def _statuses(self) -> list[RequestStatus]:
+        # The event loop may change this dictionary, but `list` copies it without releasing the GIL.
+        return [request.status for request in list(self.handles)]
 
     def _check_health(self, last: EngineCoreOutput) -> None:
         """Count consecutive failed steps, and end the worker if the model itself appears to be broken.
@@ -211,31 +260,53 @@ class EngineLoop:
             self.engine.isolated = self.engine.prepare(EngineCoreRequest([0], SamplingParams(max_tokens=2)))
             self.engine.add(self.engine.isolated)
 
-    def _admitted(self, request: Request, missing_images: list[ImageInput]) -> None:
-        """Wake the coroutine of a request that the scheduler has admitted. Runs on the event loop.
+    def _report_admission(self, request: Request) -> None:
+        """Tell the event loop that the scheduler has admitted a request. Runs on the engine thread."""
+        self._admissions.append((request, request.missing_images()))
+        if len(self._admissions) == 1:  # Otherwise the callback is on its way, and takes this one too.
+            self._thread.call_on_loop(self._wake_admitted)
 
-        This also records the request's queue time. If any request has been preempted since the last call, all
-        requests' coroutines are woken.
+    def _wake_admitted(self) -> None:
+        """Wake the coroutines of the requests that have been admitted, and record their queue times."""
+        while self._admissions:
+            request, missing_images = self._admissions.popleft()
+            if handle := self.handles.get(request):
+                handle.span.add_event("scheduled")
+                if handle.queued_at is not None:
+                    self.queue_time.observe(time.monotonic() - handle.queued_at)
+                handle.missing_images, handle.queued_at = missing_images, None
+                handle.notify()
+        self._notice_preemptions()
+
+    def _notice_preemptions(self) -> None:
+        """Wake all requests' coroutines if any request has been preempted since the last call.
+
+        A preempted request may be in the middle of a KV transfer, and has its tokens to compute again.
         """
-        if handle := self.handles.get(request):
-            handle.span.add_event("scheduled")
-            if handle.queued_at is not None:
-                self.queue_time.observe(time.monotonic() - handle.queued_at)
-            handle.missing_images, handle.queued_at = missing_images, None
-            handle.notify()
         if self._preemptions_seen != (preemptions := self.engine.scheduler.preemptions):
             self._preemptions_seen = preemptions
-            for handle in self.handles.values():  # A preempted request may be in the middle of a KV transfer.
+            self._prefilling.update(self.handles)
+            for handle in self.handles.values():
                 handle.notify()
 
-    def _deliver(self, updates: list[EngineCoreOutput], changes: list[tuple[FrameKind, bytes, bool]]) -> None:
+    def _deliver(self, step: StepOutput, changes: list[tuple[FrameKind, bytes, bool]]) -> None:
         """Pass a step's outputs to the requests' handles, and publish the step's changes to the prefix cache.
 
         Runs on the event loop. Each change is (kind, block hash, whether the entry is now cached).
         """
-        for update in updates:
-            if handle := self.handles.get(update.request):
-                handle.updates.append(update)
+        find_handle = self.handles.get
+        for request, token_id in zip(step.requests, step.token_ids, strict=True):
+            if handle := find_handle(request):
+                handle.on_token(token_id)
+        for output in step.others:
+            if handle := find_handle(output.request):
+                handle.on_output(output)
                 handle.notify()
+                if output.token_ids:
+                    self._on_progress(output.request)
+        self._num_deliveries += bool(step.requests)
+        if self._num_deliveries % BLOCK_TOKENS == 0:
+            for request in step.requests:
+                self._on_progress(request)
         for change in changes:
             self._publish(*change)

@@ -166,23 +166,21 @@ def _read_sampling(message: sequence_pb2.Sampling, constraints: WorkerConstraint
     )
 
 
-def write_updates(updates: list[EngineCoreOutput]) -> sequence_pb2.SequenceUpdate:
-    """Merge consecutive updates of one sequence into one message, so a slow reader gets fewer messages."""
-    first, last = updates[0], updates[-1]
+def write_update(output: EngineCoreOutput) -> sequence_pb2.SequenceUpdate:
+    """Convert one step's output for a request to a `SequenceUpdate` message."""
     message = sequence_pb2.SequenceUpdate(
-        offset=first.offset,
-        finish_reason=last.finish_reason or "",
-        num_computed_tokens=last.num_computed_tokens,
+        offset=output.offset,
+        token_ids=output.token_ids,
+        finish_reason=output.finish_reason,
+        num_computed_tokens=output.num_computed_tokens,
     )
-    for update in updates:
-        message.token_ids.extend(update.token_ids)
-        if update.logprobs:
-            message.logprobs.extend(_write_logprobs(update.logprobs))
-        if update.prompt_logprobs:
-            message.prompt_logprobs_offset = message.prompt_logprobs_offset or update.prompt_logprobs_offset
-            message.prompt_logprobs.extend(_write_logprobs(update.prompt_logprobs))
-    if first.offset == 0 and (message.token_ids or last.finish_reason):
-        message.cached_tokens = first.request.cached_tokens or 0
+    if output.logprobs:
+        message.logprobs.extend(_write_logprobs(output.logprobs))
+    if output.prompt_logprobs:
+        message.prompt_logprobs_offset = output.prompt_logprobs_offset
+        message.prompt_logprobs.extend(_write_logprobs(output.prompt_logprobs))
+    if output.offset == 0 and (output.token_ids or output.finish_reason):
+        message.cached_tokens = output.request.cached_tokens or 0
     return message
 
 

@@ -98,6 +98,7 @@ async def _until_drained(nodes: Sequence[Node], workers: Sequence[Worker]) -> No
     async def run(node: Node, worker: Worker) -> None:
         drainer = Drainer(node, worker.engine_loop)
         await node.run(lambda: drainer.migrate_requests() and not worker.offloader.unfinished)
+        worker.streams.close_when_idle()
 
     await asyncio.gather(*map(run, nodes, workers))
 

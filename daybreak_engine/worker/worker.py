@@ -2,61 +2,57 @@
 
 Prefill and decode workers are both a `Worker`, behind different gRPC services.
 
-A request is one coroutine on the event loop, from the start of its RPC to the end:
+A request is one coroutine on the event loop, which its gateway's stream starts (see `gateway_stream`):
 
-1. `Worker.accept` builds the engine request and its `RequestHandle`, and frees both however the RPC ends.
+1. `Worker.accept` builds the engine request and its `RequestHandle`, and frees both however it ends.
 2. `Worker.run` has `KVReceiver.start` load any KV that the prefill worker, other workers or offload caches
    have, and add the request to the engine.
-3. `Worker.run` then waits for the outputs that `EngineLoop` delivers after each step, and streams them to the
-   gateway. Outputs that pile up behind a slow reader are merged into one message. It fetches an image's
-   embeddings only if the engine has to compute one of the image's positions.
+3. `Worker.run` then connects the handle to the stream, and sleeps while `EngineLoop` passes each step's
+   outputs from one to the other. It wakes at the end, or to fetch an image's embeddings if the engine has to
+   compute one of the image's positions.
 
 The engine steps on its own thread (see `engine_loop`), and KV moves as `kv_transfer` describes.
 """
 
-import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 
 import grpc
 from opentelemetry.trace import SpanKind
 
-from daybreak.errors import ERROR_CODE_KEY, SHUTTING_DOWN
 from daybreak.v1 import sequence_pb2
 from daybreak.v1.admin_pb2 import StatusDetails, StatusResponse
 from daybreak.v1.vision_pb2 import FetchEmbeddingsRequest
+from daybreak.v1.worker_stream_pb2 import WorkerMessage
 from daybreak_core.architectures.description import Model
 from daybreak_core.errors import STEP_FAILED, RequestError
 from daybreak_core.mesh.node import Node
-from daybreak_core.mesh.rpc import abort
 from daybreak_core.settings import Settings
 from daybreak_core.telemetry.metrics import duration_histogram, to_durations
 from daybreak_engine.distributed.parallel_config import ParallelConfig
-from daybreak_engine.scheduler.request import RequestStatus
+from daybreak_engine.scheduler.request import EngineCoreOutput, Request, RequestStatus
 from daybreak_engine.scheduler.step import Runner
 from daybreak_engine.worker.embeddings import EmbeddingsFetcher, EmbeddingsLost
 from daybreak_engine.worker.engine_loop import EngineLoop, RequestHandle
+from daybreak_engine.worker.gateway_stream import CallError, GatewayStreams, SequenceCall
 from daybreak_engine.worker.kv_transfer.offload import Offloader
 from daybreak_engine.worker.kv_transfer.peers import FingerprintCheck
 from daybreak_engine.worker.kv_transfer.prefix_lookup import PrefixFetcher
 from daybreak_engine.worker.kv_transfer.receiver import KVReceiver
 from daybreak_engine.worker.kv_transfer.sender import KVSender
-from daybreak_engine.worker.messages import reply_token_ids, write_updates
+from daybreak_engine.worker.messages import reply_token_ids, write_update
 from daybreak_engine.worker.model_thread import ModelThread
 from daybreak_engine.worker.shared_inputs import InputLost, RequestReader
 from kvstore.fetch import Fetcher, open_transport
 from kvstore.frame import FrameHeader, FrameKind
 from kvstore.index import BlockIndex
 from kvstore.placement import StorePool
-from kvstore.servicer import RpcContext
 from kvstore.tiers import Tiers
 
 logger = logging.getLogger(__name__)
-
-Send = Callable[[sequence_pb2.SequenceUpdate], Awaitable[None]]
 
 
 class StepFailed(Exception):
@@ -74,7 +70,10 @@ class Worker:
         self.device = runner.device
         self._architecture = model.architecture
         self._embeddings = EmbeddingsFetcher()
-        self.engine_loop = EngineLoop(thread, runner, settings, model.max_model_len, self._on_pool_change)
+        self.engine_loop = EngineLoop(
+            thread, runner, settings, model.max_model_len, self._on_pool_change, self._on_progress
+        )
+        self.streams = GatewayStreams(self._report_load)
         self._engine = engine = self.engine_loop.engine
         self.reader = RequestReader(model, engine)
         self._tiers, tiers.listener = tiers, self._on_tier_change
@@ -110,106 +109,93 @@ class Worker:
         header = FrameHeader.named(name)
         self.index.record(name, present or self._engine.kv_cache_manager.has(header.kind, header.key))
 
+    def _on_progress(self, request: Request) -> None:
+        self.offloader.on_progress(request)
+
+    def _report_load(self, message: WorkerMessage) -> None:
+        message.load.CopyFrom(self.engine_loop.load())
+        message.kv_is_full = self._engine.kv_cache_manager.is_full
+
     @contextlib.asynccontextmanager
     async def accept(
         self,
         name: str,
         message: sequence_pb2.Sequence,
-        context: RpcContext,
+        reject: Callable[[], None],
         *,
         hold_for_transfer: bool = False,
     ) -> AsyncIterator[RequestHandle]:
-        """Build the engine request for an RPC, and yield its handle for the duration of the call.
+        """Build the engine request for a sequence, and yield its handle for the duration of the block.
 
         The request is not added to the engine until `run` is called. With `hold_for_transfer`, it stops after
         one token and keeps its KV for another worker to pull. On exit, the request is aborted if unfinished,
-        and its blocks are queued for offloading. Known failures become gRPC status codes. `name` names the
-        trace span.
+        and its blocks are queued for offloading. Known failures are raised as CallError.
+
+        `name` names the trace span. A drain calls `reject` to have the block cancelled.
         """
         try:
             with self._node.tracing.span(name, kind=SpanKind.SERVER) as span:
                 request = await self.reader.read(message, hold_for_transfer=hold_for_transfer)
-                # This timeout has no deadline. `handle.reject` expires it in order to end the RPC: that
-                # cancels whatever the RPC is awaiting, and raises the TimeoutError that is handled below.
-                async with asyncio.timeout(None) as rejection:
-                    handle = RequestHandle(
-                        request,
-                        message,
-                        span,
-                        lambda: None if rejection.expired() else rejection.reschedule(0),
-                    )
-                    self.engine_loop.open(handle)
-                    try:
-                        yield handle
-                    finally:
-                        self.engine_loop.close(handle)
-                        self.offloader.on_finish(request)
+                handle = RequestHandle(request, message, span, reject)
+                self.engine_loop.open(handle)
+                try:
+                    yield handle
+                finally:
+                    self.engine_loop.close(handle)
+                    self.offloader.on_finish(request)
+                    if span.is_recording():
                         span.set_attributes(_token_counts(handle))
-        except TimeoutError:
-            await abort(
-                context,
-                grpc.StatusCode.UNAVAILABLE,
-                "the worker is draining",
-                ((ERROR_CODE_KEY, SHUTTING_DOWN),),
-            )
         except RequestError as error:
-            code = ((ERROR_CODE_KEY, error.code),) if error.code else ()
-            await abort(context, grpc.StatusCode.INVALID_ARGUMENT, str(error), code)
+            raise CallError(grpc.StatusCode.INVALID_ARGUMENT, str(error), error.code or "") from None
         except (EmbeddingsLost, InputLost) as error:
-            await abort(context, grpc.StatusCode.ABORTED, str(error))
+            raise CallError(grpc.StatusCode.ABORTED, str(error)) from None
         except StepFailed as error:
-            await abort(context, grpc.StatusCode.INTERNAL, str(error), ((ERROR_CODE_KEY, STEP_FAILED),))
+            raise CallError(grpc.StatusCode.INTERNAL, str(error), STEP_FAILED) from None
 
     async def run(
-        self, handle: RequestHandle, send: Send, source: str = ""
+        self,
+        handle: RequestHandle,
+        call: SequenceCall,
+        on_update: Callable[[sequence_pb2.SequenceUpdate], None] = lambda update: None,
     ) -> sequence_pb2.SequenceUpdate | None:
-        """Add a request to the engine, and pass its updates to `send` until it finishes.
+        """Add a request to the engine, and send its output on `call` until it finishes.
 
-        `source` is the address of a worker from which to pull the request's KV, if there is one. Return None
-        when the output is complete. A request may instead stop early so that another worker continues it,
-        after prefill or in a migration. Its last update is then returned, and not sent.
+        The request's KV is pulled from the source that `call` names, if there is one. `on_update` sees each
+        of the engine's updates that is sent, but no plain token. Return None when the output is complete.
+
+        A request may instead stop early so that another worker continues it, and its last update is then
+        returned. After prefill that update has been sent too. In a migration it has not.
 
         Raise StepFailed if the request's step fails, RequestError if its grammar does, and EmbeddingsLost if
         an image's embeddings cannot be fetched.
         """
+        is_prefill = handle.request.hold_for_transfer
+        last: list[EngineCoreOutput] = []
 
-        has_token = False
+        def on_output(output: EngineCoreOutput) -> None:
+            if output.finish_reason or output.error or output.held_for_transfer:
+                last.append(output)
+            if not output.error and (is_prefill or not output.held_for_transfer):
+                on_update(update := write_update(output))
+                call.send(update)
 
-        async def report(update: sequence_pb2.SequenceUpdate) -> None:
-            nonlocal has_token
-            if not has_token:
-                update.load.CopyFrom(self.engine_loop.load())
-                has_token = bool(update.token_ids)
-            update.kv_is_full = self._engine.kv_cache_manager.is_full
-            await send(update)
-
-        if sender_update := await self.kv_receiver.start(handle, source):
-            await report(sender_update)
+        if sender_update := await self.kv_receiver.start(handle, call.start.source):
+            if handle.request.sampling.prompt_logprobs is None:  # The gateway has them from the sender.
+                sender_update.ClearField("prompt_logprobs")
+            call.send(sender_update)
             if sender_update.finish_reason:
                 return None
-        while True:
-            await handle.until(lambda: handle.updates or handle.missing_images)
-            if updates := handle.updates:
-                handle.updates = []
-                last = updates[-1]
-                if isinstance(last.error, RequestError):
-                    raise last.error
-                if last.error:
-                    raise StepFailed(
-                        f"The model failed on {self._node.id} with {last.error!r:.300}. See its log."
-                    )
-                if earlier := updates[:-1] if last.held_for_transfer else updates:
-                    await report(write_updates(earlier))
-                if last.token_ids:
-                    self.offloader.on_progress(handle.request)
-                if last.held_for_transfer:
-                    update = write_updates([last])
-                    update.load.CopyFrom(self.engine_loop.load())
-                    return update
-                if last.finish_reason:
-                    return None
-            if handle.missing_images:
+        handle.listen(call.send_token, on_output)
+        while not last:
+            await handle.until(lambda: last or handle.missing_images)
+            if not last:
                 await self._supply_images(handle)
+        output = last.pop()
+        if isinstance(output.error, RequestError):
+            raise output.error
+        if output.error:
+            raise StepFailed(f"The model failed on {self._node.id} with {output.error!r:.300}. See its log.")
+        return write_update(output) if output.held_for_transfer else None
 
     async def _supply_images(self, handle: RequestHandle) -> None:
         """Fetch the embeddings that the request is blocked on, and give them to the engine."""

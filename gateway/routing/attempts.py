@@ -1,24 +1,20 @@
 """Classifies a failed call to a worker: as the client's fault, as a fault worth a retry, or as fatal."""
 
+import asyncio
 import contextlib
 import logging
 import re
 import secrets
-from collections.abc import AsyncIterator, Callable, Iterator
-from functools import partial
-from typing import Any, cast
+from collections.abc import Iterator
+from typing import Any
 
 import grpc
 
 from daybreak.errors import ERROR_CODE_KEY, SHUTTING_DOWN
-from daybreak.v1.decode_pb2 import DecodeRequest, DecodeResponse
-from daybreak.v1.decode_pb2_grpc import DecodeStub
-from daybreak.v1.prefill_pb2 import PrefillRequest, PrefillResponse
-from daybreak.v1.prefill_pb2_grpc import PrefillStub
-from daybreak.v1.sequence_pb2 import Sampling, Sequence
+from daybreak.v1.sequence_pb2 import Sampling, Sequence, SequenceUpdate
+from daybreak.v1.worker_stream_pb2 import SequenceStart
 from daybreak_core.errors import STEP_FAILED, RequestError
 from daybreak_core.mesh.membership import Member
-from daybreak_core.tasks import closing_responses
 from gateway.errors import WorkerError, deadline_error
 from gateway.routing.router import Router
 
@@ -120,25 +116,42 @@ async def run_control(router: Router, worker: Member) -> None:
     which is usually an AttemptError, and may exclude the worker. A call that ends early raises
     TurnedAwayError. There is no timeout.
     """
-    sampling = Sampling(max_tokens=2, top_p=1, repetition_penalty=1)  # The second token takes a decode step.
+    max_tokens = 1 if worker.role == "prefill" else 2  # The second token takes a decode step.
+    sampling = Sampling(max_tokens=max_tokens, top_p=1, repetition_penalty=1)
     sequence = Sequence(
         id=f"control.{secrets.token_hex(8)}", token_ids=[0], prompt_length=1, sampling=sampling
     )
-    start: Callable[[], Call]
-    if worker.role == "prefill":
-        sequence.sampling.max_tokens = 1
-        start = partial(PrefillStub(router.channel(worker)).Prefill, PrefillRequest(sequence=sequence))
-    else:
-        start = partial(DecodeStub(router.channel(worker)).Decode, DecodeRequest(sequence=sequence))
-    call = start()
+    listener = _ControlListener()
+    call = router.streams.to(worker).start(SequenceStart(sequence=sequence), listener)
     try:
-        with classifying_failures(router, worker):
-            async with closing_responses(call) as responses:
-                async for response in cast(AsyncIterator[DecodeResponse | PrefillResponse], responses):
-                    if response.update.finish_reason:
-                        return
-                    if response.update.held_for_transfer:
-                        break
+        await listener.ended.wait()
     finally:
         call.cancel()
-    raise TurnedAwayError(f"{worker.id} did not finish a control request", worker)
+    if listener.error:
+        raise classify_failure(router, worker, listener.error) from listener.error
+    if not listener.has_finished:
+        raise TurnedAwayError(f"{worker.id} did not finish a control request", worker)
+
+
+class _ControlListener:
+    """Records how a worker ended the request of `run_control`."""
+
+    def __init__(self) -> None:
+        self.ended = asyncio.Event()
+        self.has_finished = False
+        self.error: grpc.aio.AioRpcError | None = None
+
+    def on_token(self, token_id: int) -> None:
+        pass
+
+    def on_update(self, update: SequenceUpdate) -> None:
+        self.has_finished = bool(update.finish_reason)
+        if update.held_for_transfer:
+            self.ended.set()
+
+    def on_end(self, error: grpc.aio.AioRpcError | None) -> None:
+        self.error = error
+        self.ended.set()
+
+    def on_fault(self, error: Exception) -> None:
+        self.ended.set()

@@ -9,18 +9,16 @@ rules.
 """
 
 import asyncio
-import contextlib
 import logging
 import secrets
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from opentelemetry.trace import get_current_span
 
 from daybreak.v1 import sequence_pb2
-from daybreak.v1.sequence_pb2 import SequenceUpdate
 from daybreak_core.settings import Route
 from gateway.context import RequestContext
 from gateway.errors import DeadlineError, UnavailableError, WorkerError
@@ -28,6 +26,7 @@ from gateway.observability.spans import ATTEMPT, REASON, ROUTE, WORKER, choice_a
 from gateway.revisions.revision import Revision
 from gateway.routing.attempts import AttemptError, StepError, without_addresses
 from gateway.routing.costs import RoutePlan, RouteQuery
+from gateway.routing.delivery import Delivery, TokenSink
 from gateway.routing.images import ImageHolds
 from gateway.routing.retry_state import Attempt, RetryState
 from gateway.routing.shared_inputs import SharedInputs
@@ -45,7 +44,7 @@ DEADLINE_SLACK_SECONDS = 0.25
 
 
 class Dispatcher:
-    """Sends the choices (the `n` outputs) of one request to workers, and streams their tokens back.
+    """Sends the choices (the `n` outputs) of one request to workers, and passes their tokens on.
 
     If a worker fails, the choice is retried on another worker of the same model revision. If a worker is
     shutting down, the choice migrates to another worker with its KV cache.
@@ -70,11 +69,11 @@ class Dispatcher:
         self._routes: dict[int, Route] = {}
         self._lookup_lock = asyncio.Lock()
 
-    async def stream(self, choice: Choice) -> AsyncGenerator[SequenceUpdate, None]:
-        """Yield the workers' updates for a choice until it finishes, retrying when a worker fails.
+    async def run(self, choice: Choice, sink: TokenSink) -> None:
+        """Have workers generate a choice until it finishes, and retry when a worker fails.
 
-        The caller must apply each update to the choice before asking for the next, and must close the
-        generator. A later call for the same choice continues after the tokens that the choice has by then.
+        The workers' output goes straight to `sink`, which must apply it to the choice, while this coroutine
+        sleeps. A later call for the same choice continues after the tokens that the choice has by then.
 
         Raises UnavailableError if no worker becomes usable or too many attempts fail, and NoVisionError if
         images need a vision service and none is usable. Errors that a retry would repeat are raised at once.
@@ -88,13 +87,12 @@ class Dispatcher:
                 incoming_migration, migration = migration, None
                 span = trace.start("attempt", choice_attributes(choice) | {ATTEMPT: state.number})
                 try:
-                    with trace.during(span), contextlib.closing(AttemptCalls(self._router, trace)) as calls:
+                    with trace.during(span):
                         plan = await self._plan(choice, state, incoming_migration)
-                        self._start_calls(calls, choice, state, plan, incoming_migration)
-                        async with contextlib.aclosing(self._read(calls, choice, state)) as updates:
-                            async for update in updates:
-                                yield update
-                        migration = calls.take_migration()
+                        delivery = Delivery(choice, sink, state, self._quarantine)
+                        with AttemptCalls(self._router, trace, delivery) as calls:
+                            self._start_calls(calls, choice, state, plan, incoming_migration)
+                            migration = await calls.wait()
                 except AttemptError as failure:
                     step_error = failure if isinstance(failure, StepError) else step_error
                     await self._record_failure(choice, state, failure)
@@ -111,7 +109,7 @@ class Dispatcher:
                 if migration and not choice.finish_reason:
                     self._metrics.migrations.inc()
                     trace.record_interruption("migration", choice, {WORKER: migration.source.id})
-        except (asyncio.CancelledError, GeneratorExit, DeadlineError):
+        except (asyncio.CancelledError, DeadlineError):
             if not choice.finish_reason:
                 self._quarantine.record_cancellation(state, len(choice.token_ids))
             raise
@@ -139,7 +137,7 @@ class Dispatcher:
         )
 
     def _retry_state(self, choice: Choice) -> RetryState:
-        """Return a new RetryState for the choice, keeping the counts from any earlier call of `stream`."""
+        """Return a new RetryState for the choice, keeping the counts from any earlier call of `run`."""
         if earlier := self._retry_states.get(choice):  # A copy, since the quarantine may still be judging it.
             state = replace(earlier, attempt=Attempt(), verdict=None)
         else:
@@ -279,33 +277,6 @@ class Dispatcher:
             sequence.sampling.ClearField("prompt_logprobs")
         holds = self._images.calls(images) + self._inputs.calls(choice, plan.workers)
         calls.start(plan, sequence, migration.source if migration else plan.prefill, holds, self._timeout())
-
-    async def _read(
-        self, calls: AttemptCalls, choice: Choice, state: RetryState
-    ) -> AsyncGenerator[SequenceUpdate, None]:
-        """Yield updates from `calls` until the choice finishes or a draining worker asks to migrate it.
-
-        If the choice is suspected of crashing workers, its tokens are held back until it is several tokens
-        past the point of its last failure, finishes or migrates. Progress is reported to the quarantine,
-        which may then clear the suspicion.
-        """
-        withheld: list[SequenceUpdate] = []
-        while not choice.finish_reason:
-            update = await calls.read()
-            if update is not None:
-                state.record_update(update)
-                if state.suspicion.losses and state.must_withhold(update):
-                    withheld.append(update)
-                    continue
-            while withheld:
-                yield withheld.pop(0)
-            if update is not None:
-                yield update
-            if state.failures or state.suspicion.losses:
-                is_finished = bool(choice.finish_reason)
-                self._quarantine.record_progress(state, len(choice.token_ids), is_finished=is_finished)
-            if update is None:
-                return
 
     async def _record_failure(self, choice: Choice, state: RetryState, failure: AttemptError) -> None:
         """Count a failed attempt, and return normally if the choice should be retried.

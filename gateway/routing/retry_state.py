@@ -98,11 +98,16 @@ class RetryState:
         """Update `attempt` with the numbers of computed and generated tokens that a worker has reported."""
         attempt = self.attempt
         if update.token_ids:
-            attempt.reply_tokens = max(attempt.reply_tokens, update.offset + len(update.token_ids))
-            attempt.computed_tokens = len(self.prompt.token_ids) + attempt.reply_tokens
+            self.record_reply_tokens(update.offset + len(update.token_ids))
         elif update.num_computed_tokens > attempt.computed_tokens:
             attempt.computed_tokens = update.num_computed_tokens
             attempt.chunks_past_failure += update.num_computed_tokens > self.suspicion.computed_tokens
+
+    def record_reply_tokens(self, count: int) -> None:
+        """Record in `attempt` that a worker has generated the reply up to `count` tokens."""
+        attempt = self.attempt
+        attempt.reply_tokens = max(attempt.reply_tokens, count)
+        attempt.computed_tokens = len(self.prompt.token_ids) + attempt.reply_tokens
 
     def record_failure_point(self, tokens: int) -> None:
         """Remember the token position at which the attempt failed, so that later progress can be recognized.

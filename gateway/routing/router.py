@@ -18,6 +18,7 @@ from gateway.api_servers.counts import OpenCount, local_count
 from gateway.errors import UnavailableError
 from gateway.routing.bandwidth import LinkEstimates
 from gateway.routing.worker_load import WorkerLoads
+from gateway.routing.worker_stream import WorkerStreams
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +61,7 @@ class Router:
         # How many sequences the decode workers run at once. While there are none, the last value stays.
         self.num_slots = Settings.max_num_seqs
         self.loads, self.links = WorkerLoads(open_count), LinkEstimates(node)
+        self.streams = WorkerStreams(node.channels, self._record_kv_usage)
         self._usable: dict[tuple[Role, str], list[Member]] = {}
         self._probes: dict[str, asyncio.Task[None]] = {}
         self._step_watches: dict[Member, asyncio.Task[bool]] = {}
@@ -75,6 +77,7 @@ class Router:
                 await self._node.members.changed()
         finally:
             self.links.close()
+            self.streams.close_when_idle()
             for task in (*self._probes.values(), *self._step_watches.values()):
                 task.cancel()
 
@@ -86,6 +89,11 @@ class Router:
         """
         decodes = self.nearest(self.usable("decode"))
         return bool(decodes) and all(self.loads.of[member.id].kv_is_full for member in decodes)
+
+    def _record_kv_usage(self, worker: Member, is_full: bool) -> None:
+        # Without an open call, no later report would tell that the worker has room again.
+        if load := self.loads.of.get(worker.id):
+            load.kv_is_full = is_full and load.own_calls > 0
 
     def to_avoid(self, slow_zones: frozenset[str]) -> list[str]:
         """Return the addresses of the services from which a worker should not fetch cached KV blocks.

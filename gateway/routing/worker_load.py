@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from daybreak.v1.sequence_pb2 import PrefillLoad
+from daybreak.v1.worker_stream_pb2 import PrefillLoad
 from daybreak_core.mesh.membership import Member
 from gateway.api_servers.counts import Count, OpenCount, local_count
 

@@ -18,11 +18,7 @@ import prefill_svc.service
 import vision_svc.service
 from daybreak.v1.admin_pb2 import DrainRequest, StatusRequest
 from daybreak.v1.admin_pb2_grpc import AdminStub
-from daybreak.v1.decode_pb2 import DecodeRequest
-from daybreak.v1.decode_pb2_grpc import DecodeStub
 from daybreak.v1.inference_pb2 import Image
-from daybreak.v1.prefill_pb2 import PrefillRequest
-from daybreak.v1.prefill_pb2_grpc import PrefillStub
 from daybreak.v1.sequence_pb2 import Sampling, Sequence
 from daybreak.v1.vision_pb2 import EncodeRequest
 from daybreak.v1.vision_pb2_grpc import VisionStub
@@ -30,8 +26,10 @@ from daybreak_core.architectures.description import Architecture, Model
 from daybreak_core.architectures.state import StateLayout
 from daybreak_core.mesh.node import join
 from daybreak_core.settings import Settings
+from gateway.routing.worker_stream import WorkerStream
 from kvstore.frame import FrameKind
 from kvstore.keys import KeyChain
+from testkit.mesh.calls import SequenceReader
 from testkit.toy_runner import VOCAB, ToyRunner
 
 PLACEHOLDER = VOCAB
@@ -140,6 +138,7 @@ class Service:
     channel: object
     task: asyncio.Task
     runner: object = None
+    stream: WorkerStream | None = None  # All the test's sequences share it, as a gateway's do.
 
     async def drain(self):
         await AdminStub(self.channel).Drain(DrainRequest(id=self.id))
@@ -168,13 +167,18 @@ class Service:
         await asyncio.wait([self.task])
         assert self.task.cancelled(), self.task.exception()
 
-    def prefill(self, message):
-        return PrefillStub(self.channel).Prefill(PrefillRequest(sequence=message))
+    def prefill(self, message, **options):
+        return SequenceReader(self._open_stream("prefill"), message, **options)
 
-    def decode(self, message, source=None):
-        return DecodeStub(self.channel).Decode(
-            DecodeRequest(sequence=message, source=source and source.address)
+    def decode(self, message, source=None, **options):
+        return SequenceReader(
+            self._open_stream("decode"), message, source=source and source.address, **options
         )
+
+    def _open_stream(self, role):
+        if not (self.stream and self.stream.is_open):
+            self.stream = WorkerStream(self.channel, role)
+        return self.stream
 
     def encode(self, request):
         return VisionStub(self.channel).Encode(request)
@@ -182,7 +186,7 @@ class Service:
 
 @dataclass
 class Reply:
-    """Accumulates the updates of one Prefill or Decode stream."""
+    """Accumulates the updates of one sequence on one worker."""
 
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
@@ -192,7 +196,7 @@ class Reply:
 
 
 async def read(call):
-    """Read a Prefill or Decode stream to its end, checking its offsets, and return the whole reply."""
+    """Read a sequence to its end, checking its offsets, and return the whole reply."""
     reply = Reply()
     async for response in call:
         update = response.update

@@ -13,11 +13,10 @@ import openai
 import uvloop
 
 import daybreak
+from daybreak.errors import ERROR_CODE_KEY
 from daybreak.v1 import decode_pb2_grpc, prefill_pb2_grpc, vision_pb2_grpc
-from daybreak.v1.decode_pb2 import DecodeResponse
 from daybreak.v1.inference_pb2 import ResumeRequest, TokenLogprobs
 from daybreak.v1.inference_pb2_grpc import InferenceStub
-from daybreak.v1.prefill_pb2 import PrefillResponse
 from daybreak.v1.sequence_pb2 import SequenceUpdate
 from daybreak.v1.shared_inputs_pb2 import HoldRequest
 from daybreak.v1.vision_pb2 import EncodeResponse
@@ -28,6 +27,7 @@ from daybreak_core.mesh.node import join
 from daybreak_core.mesh.shutdown import DrainSignal
 from daybreak_core.settings import Settings
 from daybreak_engine.worker.bundles import serve_bundle
+from daybreak_engine.worker.gateway_stream import CallError, GatewayStreams
 from gateway.service import serve
 from testkit.checkpoints import TOKEN_ID
 from testkit.metrics import metric
@@ -90,6 +90,7 @@ class Worker:
         self.mesh, self.role = mesh, role
         self.open_calls = 0
         self.held = {}
+        self.streams = GatewayStreams(self.report_load)
         self.node = self.task = None
 
     async def run(self, settings, **facts):
@@ -104,9 +105,13 @@ class Worker:
             await node.start(**facts)
             self.node = node
             await node.run()
+            self.streams.close_when_idle()
+
+    def report_load(self, message):
+        message.kv_is_full = self.mesh.script.kv_is_full
 
     @contextlib.contextmanager
-    def serving(self, request, context):
+    def serving(self, request, seconds_left):
         """Record a call, and yield a function to await before each token, to hang or fail as scripted."""
         script = self.mesh.script
         script.calls.append((self, request))
@@ -115,16 +120,15 @@ class Worker:
                 sequence.token_ids[:0] = self.held[sequence.shared_prompt].prompt.token_ids
             if sequence.shared_constraints:
                 sequence.sampling.MergeFrom(self.held[sequence.shared_constraints].constraints)
-        script.deadlines.append(context.time_remaining())
+        script.deadlines.append(seconds_left)
         fail_at, code = script.faults[self.role].pop(0) if script.faults.get(self.role) else (None, None)
         hang_at = script.hangs.get(self.role)
 
         async def obey(given):
             if given == fail_at:
-                await asyncio.sleep(0.05)  # A failed call loses the messages that are still unread.
-                await context.abort(code, script.details, script.trailers)
-            if script.token_seconds:
-                await asyncio.sleep(script.token_seconds)
+                await asyncio.sleep(0.05)  # The other worker's output arrives first.
+                raise CallError(code, script.details, dict(script.trailers).get(ERROR_CODE_KEY, ""))
+            await asyncio.sleep(script.token_seconds)
             if given == hang_at:
                 await asyncio.Event().wait()
 
@@ -145,7 +149,6 @@ class Worker:
         for offset in range(len(sequence.token_ids) - sequence.prompt_length, sampling.max_tokens):
             token_id = tokens[(offset + sampling.choice) % len(tokens)]
             update = SequenceUpdate(offset=offset, token_ids=[token_id], cached_tokens=CACHED_TOKENS)
-            update.kv_is_full = self.mesh.script.kv_is_full
             if sampling.HasField("logprobs"):
                 update.logprobs.append(logprobs_of(token_id, sampling.logprobs))
             if token_id in sampling.stop_token_ids:
@@ -156,29 +159,43 @@ class Worker:
             if update.finish_reason:
                 return
 
-    async def Prefill(self, request, context):
-        with self.serving(request, context) as obey:
+    async def Prefill(self, messages, context):
+        await self.streams.serve(context, self.prefill)
+
+    async def Decode(self, messages, context):
+        await self.streams.serve(context, self.decode)
+
+    async def prefill(self, call):
+        with self.serving(call.start, call.start.timeout_seconds or None) as obey:
             for computed in self.mesh.script.progress:
-                await context.write(PrefillResponse(update=SequenceUpdate(num_computed_tokens=computed)))
+                call.send(SequenceUpdate(num_computed_tokens=computed))
                 await asyncio.sleep(0.1)
             await obey(0)
-            for update in self.updates(request.sequence):
-                await context.write(PrefillResponse(update=update))
+            for update in self.updates(call.start.sequence):
+                call.send(update)
                 if update.token_ids and not update.finish_reason:
                     await obey(1)
                     await asyncio.Event().wait()  # Wait for a KV transfer that never comes.
 
-    async def Decode(self, request, context):
-        with self.serving(request, context) as obey:
+    async def decode(self, call):
+        with self.serving(call.start, call.start.timeout_seconds or None) as obey:
             if pauses := len(self.mesh.script.progress):
                 await asyncio.sleep(0.1 * pauses)
-            for given, update in enumerate(self.updates(request.sequence)):
+            has_token = False
+            for given, update in enumerate(self.updates(call.start.sequence)):
                 await obey(given)
-                await context.write(DecodeResponse(update=update))
+                if has_token and len(update.token_ids) == 1 and not (update.logprobs or update.finish_reason):
+                    call.send_token(update.token_ids[0])
+                else:
+                    call.send(update)
+                has_token = bool(update.token_ids)
 
     async def Encode(self, request, context):
-        with self.serving(request, context) as obey:
-            await obey(0)
+        with self.serving(request, context.time_remaining()) as obey:
+            try:
+                await obey(0)
+            except CallError as error:
+                await context.abort(error.status, str(error), self.mesh.script.trailers)
             await context.write(EncodeResponse())
             await asyncio.Event().wait()
 
@@ -202,7 +219,7 @@ class ScriptedMesh:
         port, grpc_port = (spare_port("127.0.0.1", "--port") for _ in range(2))
         self.settings = Settings(
             model=str(folder), redis=redis_url, port=port, grpc_port=grpc_port,
-            **{"deployment": f"test{port}", "served_model_name": NAME} | settings,
+            **{"deployment": f"test{port}", "served_model_name": NAME, "route": "split"} | settings,
         )  # fmt: skip
         self.script, self.workers, self.drain_signal = Script(), [], DrainSignal()
         self.url, self.address = f"http://127.0.0.1:{port}", f"127.0.0.1:{grpc_port}"

@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from daybreak.v1.sequence_pb2 import PrefillLoad
+from daybreak.v1.worker_stream_pb2 import PrefillLoad
 from daybreak_core.mesh.bandwidth_probe import LinkEstimate
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.zones import reaches
