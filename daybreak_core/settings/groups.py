@@ -235,7 +235,7 @@ class MeshSettings:
         metavar="NAME")
     route: Route | None = flag(
         None, "[Which worker](routing.md) computes prompts.",
-        GATEWAY, default_text="`split` on one host, else `auto`")
+        GATEWAY, default_text="`auto`; on one host, `split` from 32 tokens")
     round_robin: bool = flag(
         False, "Send requests to workers in turn, whatever their load and cached prefixes.", GATEWAY)
     mesh_token: Text | None = flag(

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from kvstore.lookup import IndexLookup, PrefixHits
 
 # Longer prompts are hashed off the event loop.
 INLINE_TOKENS = 8192
+# By default, a shorter prompt is not split. It adds little to a decode step, whose time is mostly that of
+# reading the weights, while a split would cost a step on another worker and a KV transfer.
+MIN_SPLIT_TOKENS = BLOCK_TOKENS
 
 
 class Planner:
@@ -76,6 +80,8 @@ class Planner:
         """
         router = self._router
         prefills, decodes, members = self._candidates(fingerprint)
+        if prefills and decodes and self._is_too_short_to_split(query, members):
+            query = replace(query, route="local")
         if query.excluded or (query.route == "local" and decodes):
             prefills = [m for m in prefills if m.id not in query.excluded and query.route != "local"]
             decodes = [m for m in decodes if m.id not in query.excluded] or decodes
@@ -112,6 +118,20 @@ class Planner:
         if self._route:
             return self._route != "split"
         return len({member.site for member in members if member.role != "kvstore"}) > 1
+
+    def _is_too_short_to_split(self, query: RouteQuery, members: Sequence[Member]) -> bool:
+        """Return whether a sequence that would be split by default should run on a decode worker alone.
+
+        Where the route is `auto`, `CostModel` counts the fixed cost of a split instead.
+        """
+        is_chosen = self._route or self._round_robin or query.route
+        has_transfer = not query.is_prompt_only
+        return (
+            query.tokens < MIN_SPLIT_TOKENS
+            and has_transfer
+            and not is_chosen
+            and not self._may_be_local(members)
+        )
 
     def _has_options(
         self, prefills: Sequence[Member], decodes: Sequence[Member], members: Sequence[Member]

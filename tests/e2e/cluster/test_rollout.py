@@ -174,7 +174,7 @@ def test_a_model_of_another_family_joins_under_load(start_mesh, cache, checkpoin
             assert mesh.complete("Hi")["model"] == NAME
             access = ("--url", mesh.url, "--api-key", KEY)
             before = mesh.total("prefilled_tokens", "prefill")  # Only the other model has such a worker.
-            result = daybreak("bench", *access, "--model", "eyes", "--num-prompts", 2, "--input-len", 8)
+            result = daybreak("bench", *access, "--model", "eyes", "--num-prompts", 2, "--input-len", 40)
             assert result.returncode == 0 and mesh.total("prefilled_tokens", "prefill") > before
             assert f"The models are: {NAME}, eyes" in daybreak("bench", *access, "--model", "x").stderr
 

@@ -88,7 +88,7 @@ def test_float32_matches_transformers(name, checkpoint, start_mesh):
     model = checkpoint(name) if name in FAMILIES else name
     has_vision = FAMILIES[name].images if name in FAMILIES else name == SMOLVLM
     image = wide_image() if has_vision else None
-    with start_mesh(model, "--quantization", "none", "--dtype", "float32") as mesh:
+    with start_mesh(model, "--quantization", "none", "--dtype", "float32", "--route", "split") as mesh:
         prompt, logprobs, reply = ask_daybreak(mesh, image)
         assert mesh.total("prefilled_tokens", "prefill") == len(prompt) + 1
         assert mesh.total("prefilled_tokens", "decode") == 0

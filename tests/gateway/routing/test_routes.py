@@ -28,7 +28,8 @@ def route_of(mesh, prompt="a", session=""):
 @pytest.mark.parametrize(
     ("route", "zone", "short", "long"),
     [
-        (None, "", "split", "split"),
+        (None, "", "local", "split"),
+        ("split", "", "split", "split"),
         (None, "cloud", "local", "split"),
         ("auto", "", "local", "split"),
         ("split", "cloud", "split", "split"),
@@ -41,6 +42,16 @@ def test_the_route_follows_the_setting(folder, shared_redis, route, zone, short,
         assert route_of(mesh) == short
         until(lambda: route_of(mesh, "a" * 3000) == long)  # Once the link is measured.
         assert bool(mesh.script.requests("prefill")) == (long == "split")
+
+
+@pytest.mark.parametrize(("round_robin", "routes"), [(False, ["local", "split"]), (True, ["split", "split"])])
+def test_on_one_host_only_a_prompt_shorter_than_a_block_is_not_split(
+    folder, shared_redis, round_robin, routes
+):
+    with ScriptedMesh(folder, shared_redis, route=None, round_robin=round_robin) as mesh:
+        mesh.add("decode"), mesh.add("prefill")
+        replies = [mesh.http.post("/v1/completions", json={"prompt": [7] * length}) for length in (31, 32)]
+        assert [reply.headers["x-daybreak-route"] for reply in replies] == routes
 
 
 def test_a_prompt_goes_where_the_index_has_it_and_a_session_stays(bare_mesh, shared_redis):

@@ -96,7 +96,7 @@ def test_the_mesh_serves_what_the_reference_computes(checkpoint, tmp_path, famil
     options = ON_TRITON | EXACT | SMALL | {"cache_dir": tmp_path, "kv_cache_memory_bytes": "64M"}
     flags = [part for name, value in options.items() for part in ("--" + name.replace("_", "-"), value)]
     prompt = random_tokens(length)
-    with Mesh(checkpoint(family), *flags) as mesh:
+    with Mesh(checkpoint(family), *flags, "--route", "split") as mesh:
         [choice] = mesh.complete(prompt, max_tokens=3, temperature=0, logprobs=0)["choices"]
         workers = mesh.services("prefill") + mesh.services("decode")
     assert [(worker["backend"], worker["prefilled_tokens"]) for worker in workers] == [
