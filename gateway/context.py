@@ -61,6 +61,7 @@ class RequestContext:
     route: str = field(init=False, default="")  # "split" or "local", as the first attempt was routed.
     # The callbacks that release what the request holds. They run when it ends, and see its error.
     cleanup: contextlib.ExitStack = field(init=False, default_factory=contextlib.ExitStack)
+    _is_closed: bool = field(init=False, default=False)
 
     def __post_init__(self) -> None:
         if journal := self.journal:
@@ -79,11 +80,13 @@ class RequestContext:
 
         `error` is what the request failed with, or None if it succeeded.
         """
+        self._is_closed = True
         self.cleanup.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
 
     def cancel(self) -> None:
         """End the request because its client has disconnected. Does nothing if it has already ended."""
-        self.close(asyncio.CancelledError())
+        if not self._is_closed:
+            self.close(asyncio.CancelledError())
 
     @property
     def tenant(self) -> Tenant:
@@ -99,14 +102,18 @@ class RequestContext:
         """The monotonic time at which the client's timeout expires, or None if it gave no timeout."""
         return None if self.timeout is None else self.arrival + self.timeout
 
-    @contextlib.asynccontextmanager
-    async def until_deadline(self) -> AsyncIterator[None]:
-        """Cancel the block and raise DeadlineError if the client's timeout expires during it."""
-        timeout = asyncio.timeout(None if self.deadline is None else self.deadline - time.monotonic())
-        try:
-            async with timeout:
-                yield
-        except TimeoutError:
-            if timeout.expired():
-                raise deadline_error() from None
-            raise
+    def until_deadline(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """Return a context manager that cancels its block and raises DeadlineError at the deadline."""
+        return contextlib.nullcontext() if self.deadline is None else _until(self.deadline)
+
+
+@contextlib.asynccontextmanager
+async def _until(deadline: float) -> AsyncIterator[None]:
+    timeout = asyncio.timeout(deadline - time.monotonic())
+    try:
+        async with timeout:
+            yield
+    except TimeoutError:
+        if timeout.expired():
+            raise deadline_error() from None
+        raise

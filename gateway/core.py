@@ -80,7 +80,7 @@ class Gateway:
             self._running.add(generation)
             context.cleanup.callback(self._running.remove, generation)
             _start_task(context, self._run(context, generation))
-            _start_task(context, generation.end_if_unread())
+            generation.end_if_unread()
             if context.journal:
                 _start_task(context, generation.keep_journal_alive(context.journal))
         return generation

@@ -1,6 +1,6 @@
 """Decodes generated tokens into text incrementally."""
 
-import codecs
+from codecs import utf_8_decode
 from collections.abc import Container
 
 from daybreak_core.tokenizer.tokenizer import Tokenizer
@@ -21,23 +21,27 @@ class Detokenizer:
         `strips_space` drops one space from the start of the text, as SentencePiece decoders do.
         """
         self._strips_space = strips_space
-        self._tokenizer = tokenizer
+        self._token_bytes = tokenizer.token_bytes
         self._hidden = skipped_token_ids
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._incomplete = b""  # The first bytes of a character.
 
     def add(self, token_id: int) -> str:
         """Consume one token, and return the characters that it completes."""
         if token_id in self._hidden:
             return ""
-        data = self._tokenizer.token_bytes(token_id)
+        data = self._token_bytes(token_id)
         if self._strips_space and data:
             data, self._strips_space = data.removeprefix(b" "), False
-        return self._utf8.decode(data)
+        data = self._incomplete + data
+        text, num_decoded = utf_8_decode(data, "replace", False)
+        self._incomplete = data[num_decoded:]
+        return text
 
     def finish(self) -> str:
         """Flush any buffered bytes. Return U+FFFD if the last UTF-8 character is incomplete, or else "".
 
         Tokens may still be added afterwards, but their leading space is not stripped.
         """
-        self._strips_space = False
-        return self._utf8.decode(b"", final=True)
+        text = self._incomplete.decode(errors="replace")
+        self._incomplete, self._strips_space = b"", False
+        return text

@@ -22,16 +22,16 @@ class RequestLatencies:
         `metrics` are the Prometheus metrics of the model revision that generated `delta`. The request's first
         delta also records the time to first chunk in its trace.
         """
-        now = time.monotonic()
+        now, index = time.monotonic(), delta.index
         histogram = metrics.inter_token_latency if delta.offset else metrics.time_to_first_token
-        histogram.observe(now - self._last_delta_at[delta.index])
-        self._last_delta_at[delta.index] = now
-        if delta.index == delta.offset == 0:
+        histogram.observe(now - self._last_delta_at[index])
+        self._last_delta_at[index] = now
+        if not (delta.offset or index):
             self._first_token_at = now
         if not self._has_any_delta:
             self._has_any_delta = True
             self._trace.record_first_chunk(now - self._arrival)
-        metrics.generated_tokens.inc(len(delta.token_ids))
+        metrics.generated_tokens.value += len(delta.token_ids)
         if delta.finish_reason:
             metrics.e2e_latency.observe(now - self._arrival)
             metrics.finished.labels(delta.finish_reason).inc()

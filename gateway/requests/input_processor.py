@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 
 from PIL import Image
@@ -98,9 +97,7 @@ class InputProcessor:
         """
         # The output plan depends on the prompt only in a chat, and a chat is its request's only prompt.
         plan = await self._planner.plan(request, request.prompts[0], prompts[0], permit)
-        settings = resolve_sampling(
-            replace(request, stop_token_ids=plan.worker_stop_token_ids), self._defaults
-        )
+        settings = resolve_sampling(request, self._defaults, plan.worker_stop_token_ids)
         settings.MergeFrom(plan.sampling)
         constraints = Constraints(settings)
         for name in CONSTRAINT_FIELDS:

@@ -5,6 +5,7 @@ values are first counted by searching the raw bytes, one slice at a time. The co
 outline: its punctuation and numbers, without the contents of its strings (see `_outlines`).
 """
 
+import codecs
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -31,6 +32,7 @@ MAX_SUMMED_DEPTH = 2**23
 # counted by its comma and takes about 40 bytes. Strings, keys and containers are weighted by the memory that
 # they take, and floats and long numbers by their parsing time.
 _WEIGHTS = {b",": 1, b'"': 2, b":": 3, b"[": 8, b"{": 8, b"0.": 4, b"0" * 16: 4}
+_MAX_WEIGHT = max(_WEIGHTS.values())  # No byte counts for more.
 
 # Other threads can take the GIL between two slices, and a rejected body is read only up to the bad slice.
 _SLICE_BYTES = 2**17
@@ -57,6 +59,15 @@ class JsonReader:
         `data` is the text of the field `param`, or the whole body in UTF-8 if `param` is empty. Raises
         RequestError if a limit is exceeded, and ValueError if `data` is not JSON.
         """
+        if param or not (isinstance(data, bytes) and _is_small_and_flat(data)):
+            self._check(data, param)
+        if isinstance(data, bytes):  # A byte-order mark would double the size of the decoded text.
+            data = data.removeprefix(codecs.BOM_UTF8).decode(errors="surrogatepass")
+        # Unlike pydantic's parser, the standard one accepts lone surrogates, which clients do send.
+        return json.loads(data.removeprefix("\ufeff"))
+
+    def _check(self, data: bytes | str, param: str) -> None:
+        """Add `data` to the reader's totals, and raise RequestError if it exceeds a limit."""
         depth, field = 0, param
         # The key and the length so far of a string that is long enough to span whole slices.
         key, text_length = "", 0
@@ -96,12 +107,6 @@ class JsonReader:
                 raise invalid_field(param, f"A number has more than {MAX_DIGITS} digits. Send it as a string")
             if depth < 0:  # The text is not JSON, and the parser will fail at this point too.
                 break
-        # Unlike pydantic's parser, the standard one accepts lone surrogates, which clients do send.
-        return json.loads(
-            data.removeprefix("\ufeff")
-            if isinstance(data, str)
-            else data.decode("utf-8-sig", "surrogatepass")
-        )
 
     def count(self, data: str, param: str) -> None:
         """Add the values in the JSON text `data` to the request's total, without parsing the text.
@@ -116,6 +121,15 @@ class JsonReader:
         self._values += sum(weight * outline.count(sign) for sign, weight in _WEIGHTS.items())
         if self._values > MAX_VALUES:
             raise invalid_field(param, f"A request may have {MAX_VALUES:,} JSON values. Send less")
+
+
+def _is_small_and_flat(body: bytes) -> bool:
+    """Return whether a body is sure to be within every limit, as most are. This costs less than counting."""
+    return (
+        len(body) <= min(MAX_VALUES // _MAX_WEIGHT, MAX_SUMMED_DEPTH // MAX_DEPTH)
+        and body.count(b"[") + body.count(b"{") <= MAX_DEPTH
+        and b"0" * (MAX_DIGITS + 1) not in body.translate(_PLAIN_NUMBERS)
+    )
 
 
 def _min_characters(piece: bytes) -> int:

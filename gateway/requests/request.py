@@ -113,7 +113,7 @@ def check_range(name: str, value: float | None, low: float, high: float) -> None
 
 def check_token_ids(name: str, token_ids: Collection[int], vocab_size: int) -> None:
     """Raise RequestError for the field `name` if any token id is outside the vocabulary."""
-    for extreme in (min(token_ids, default=0), max(token_ids, default=0)):
+    for extreme in (min(token_ids), max(token_ids)) if token_ids else ():
         if not 0 <= extreme < vocab_size:
             raise RequestError(
                 f"`{name}` has the token id {quoted(extreme)}. Give ids from 0 to {vocab_size - 1}.",
@@ -129,8 +129,11 @@ def check_request(request: GenerationRequest, vocab_size: int) -> None:
     """
     for name, (low, high) in RANGES.items():
         value = getattr(request, name)
-        for number in value.values() if isinstance(value, Mapping) else (value,):
-            check_range(name, number, low, high)
+        if name == "logit_bias":
+            for bias in value.values():
+                check_range(name, bias, low, high)
+        elif value is not None and not low <= value <= high:
+            check_range(name, value, low, high)
     check_token_ids("stop_token_ids", request.stop_token_ids, vocab_size)
     check_token_ids("logit_bias", request.logit_bias, vocab_size)
     if len(request.prompts) * request.n > MAX_CHOICES:
@@ -184,13 +187,16 @@ def resolve_max_tokens(
     return limit
 
 
-def resolve_sampling(request: GenerationRequest, defaults: GenerationDefaults) -> Sampling:
+def resolve_sampling(
+    request: GenerationRequest, defaults: GenerationDefaults, stop_token_ids: Collection[int] | None = None
+) -> Sampling:
     """Return a request's sampling parameters as a `Sampling` message, with every default filled in.
 
     A parameter that the request leaves out comes from the model's `defaults`, or else from the built-in
     default in `daybreak_core.sampling_params`. A missing seed is chosen at random, and `top_p=0` becomes
     `top_k=1`. The model's end-of-sequence tokens are added to the stop token ids, unless `ignore_eos` is set.
-    The caller sets the `choice` index and `max_tokens` for each of the request's outputs.
+    The caller sets the `choice` index and `max_tokens` for each of the request's outputs. If given,
+    `stop_token_ids` replace the request's.
     """
     values: dict[str, Any] = {}
     for name, parameter in PARAMETERS.items():
@@ -204,5 +210,7 @@ def resolve_sampling(request: GenerationRequest, defaults: GenerationDefaults) -
         # 53 bits survive a JSON parser that reads every number as a double.
         values["seed"] = secrets.randbits(53)
     eos_token_ids = frozenset() if request.ignore_eos else defaults.end_token_ids
-    values["stop_token_ids"] = sorted(eos_token_ids.union(request.stop_token_ids))
+    values["stop_token_ids"] = sorted(
+        eos_token_ids.union(request.stop_token_ids if stop_token_ids is None else stop_token_ids)
+    )
     return Sampling(**values)

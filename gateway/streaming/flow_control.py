@@ -1,11 +1,9 @@
 """Pauses generation for a request whose client reads too slowly or whose tenant is over its quota."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator
 from typing import Literal
 
-from gateway.interrupt import Interrupt
+from gateway.interrupt import Interrupt, InterruptScope
 
 # "backlog": the client reads too slowly. "quota": the tenant's quota is overdrawn. "ended": for good.
 PauseReason = Literal["backlog", "quota", "ended"]
@@ -44,13 +42,22 @@ class PauseGate:
         if not self.reasons:
             self._unpaused.set()
 
-    @contextlib.asynccontextmanager
-    async def while_unpaused(self) -> AsyncIterator[None]:
-        """Wait until the request is not paused, then run the `async with` block.
+    def while_unpaused(self) -> InterruptScope:
+        """Return an async context manager that waits until the request is not paused, then runs its block.
 
         If the request is paused again meanwhile, the block is interrupted with PausedError.
         """
-        while self.reasons:
-            await self._unpaused.wait()
-        async with self._interrupt.scope():
-            yield
+        return _WhileUnpaused(self)
+
+
+class _WhileUnpaused(InterruptScope):
+    """Implements the context manager of `PauseGate.while_unpaused`."""
+
+    def __init__(self, gate: PauseGate) -> None:
+        super().__init__(gate._interrupt)
+        self._gate = gate
+
+    async def __aenter__(self) -> None:
+        while self._gate.reasons:
+            await self._gate._unpaused.wait()
+        await super().__aenter__()

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from daybreak.v1.inference_pb2 import Progress
@@ -30,10 +30,13 @@ REPLAY_SLICE = 256
 class Generation:
     """Implements a request's output stream: an async iterator over lists of deltas, which the API reads.
 
-    The coroutine of each choice (one of the request's `n` outputs) passes its workers' updates to `add`. Each
-    iteration returns all the deltas since the last one, so a slow reader costs fewer, larger writes. During a
-    long prefill, or while the request is throttled, an iteration returns an empty list every second, so that
-    the API can report progress and keep the connection alive.
+    The workers' output for each choice (one of the request's `n` outputs) is passed to `add` and `add_token`.
+    Each iteration returns all the deltas since the last one, so a slow reader costs fewer, larger writes.
+    During a long prefill, or while the request is throttled, an iteration returns an empty list every second,
+    so that the API can report progress and keep the connection alive.
+
+    Waking the reader's task costs more than making a token's event. So a reader may take most deltas in a
+    callback instead: see `offer_deltas_to`.
     """
 
     def __init__(
@@ -59,7 +62,10 @@ class Generation:
         self._unread: list[Delta] = []
         self._num_unread_tokens = 0
         self._error: Exception | None = None
-        self._changed = asyncio.Event()  # Wakes the reader.
+        self._loop = asyncio.get_running_loop()
+        self._waiting_reader: asyncio.Future[None] | None = None  # Set only while the reader sleeps.
+        self._take_deltas: Callable[[list[Delta]], bool] | None = None
+        self._stall_timer: asyncio.TimerHandle | None = None
         self._last_read_at: float | None = None  # None while the reader is waiting for output.
         self._is_stalled = False
         self._token_waiter: tuple[int, asyncio.Event] | None = None
@@ -130,10 +136,9 @@ class Generation:
                 raise self._error
             if "backlog" in self.pause.reasons:
                 self.pause.remove("backlog")
-            self._changed.clear()
             if not (self._progress.num_computed_tokens or "quota" in self.pause.reasons):
                 self._progress_due_at = None
-                await self._changed.wait()
+                await self._wait()
             elif await self._wait_until_progress_is_due():
                 break
         deltas, self._unread, self._num_unread_tokens = self._unread, [], 0
@@ -143,17 +148,69 @@ class Generation:
         self._last_read_at = time.monotonic()
         return deltas
 
+    def offer_deltas_to(self, take: Callable[[list[Delta]], bool]) -> None:
+        """Offer new deltas to the function `take` whenever the reader is waiting, instead of waking it.
+
+        `take` must not block. It returns whether it has taken the deltas, and if not, the reader gets them.
+        An exception from it fails the request. It is called as soon as the code that added the deltas yields
+        to the event loop, so it gets all that one message from a worker has for this request.
+
+        It is never offered a choice's first or last delta, nor those of a resumable stream, which must be
+        saved first.
+        """
+        if not self.journal and "ended" not in self.pause.reasons:
+            self._take_deltas = take
+
+    async def read_all(self) -> list[Delta]:
+        """Wait for the end of the output, and return all its deltas."""
+        deltas: list[Delta] = []
+
+        def take(new: list[Delta]) -> bool:
+            deltas.extend(new)
+            return True
+
+        self.offer_deltas_to(take)
+        async for batch in self:
+            take(batch)
+        return deltas
+
     def check_not_stalled(self) -> None:
         """Raise UnavailableError if the request was ended because its client stopped reading."""
         if self._is_stalled:
             raise _stall_error()
+
+    async def _wait(self) -> None:
+        """Sleep until `_wake_reader` is called."""
+        self._waiting_reader = self._loop.create_future()
+        try:
+            await self._waiting_reader
+        finally:
+            self._waiting_reader = None
+
+    def _wake_reader(self) -> None:
+        if waiting := self._waiting_reader:
+            self._waiting_reader = None
+            if not waiting.cancelled():
+                waiting.set_result(None)
+
+    def _offer_unread(self) -> None:
+        """Offer the unread deltas to the reader's callback if it still waits, and wake it if that fails."""
+        if self._waiting_reader and self._unread:
+            try:
+                if self._take_deltas and self._take_deltas(self._unread):
+                    self._unread, self._num_unread_tokens = [], 0
+                    return
+            except Exception as error:
+                self._unread = []  # Some may have been sent.
+                self.fail(error)
+            self._wake_reader()
 
     async def _wait_until_progress_is_due(self) -> bool:
         """Wait until the next progress report is due and return True, or return False if woken earlier."""
         self._progress_due_at = self._progress_due_at or time.monotonic() + PROGRESS_SECONDS
         try:
             async with asyncio.timeout(self._progress_due_at - time.monotonic()):
-                await self._changed.wait()
+                await self._wait()
         except TimeoutError:
             self._progress_due_at = None
             return True
@@ -176,7 +233,10 @@ class Generation:
         it raises PausedError in the task that is inside `pause.while_unpaused()`, and tokens that arrive
         before that task has run are kept.
         """
-        self.add(choice, SequenceUpdate(offset=len(choice.token_ids), token_ids=[token_id]))
+        if not choice.finish_reason:
+            delta = choice.absorb_token(token_id)
+            self._pass_on(delta)
+            self._record(choice, delta)
 
     def add(self, choice: Choice, update: SequenceUpdate) -> None:
         """Apply a worker's update to a choice, and buffer the resulting delta for the reader.
@@ -187,15 +247,11 @@ class Generation:
         """
         if not (update.token_ids or update.finish_reason or choice.finish_reason):
             if not self._progress.num_computed_tokens:
-                self._changed.set()  # The reader starts to time its progress reports.
+                self._wake_reader()  # It starts to time its progress reports.
             self._progress.num_computed_tokens[choice.index] = update.num_computed_tokens
         for part in self.position.split(choice, update) if self.journal else (update,):
             if delta := self._absorb(choice, part):
-                if self.journal:
-                    self.journal.record(delta, choice.cached_tokens)
-                self.latencies.record(delta, self.revision.metrics)
-                if self._num_unread_tokens > BACKLOG_TOKENS:
-                    self.pause.add("backlog")
+                self._record(choice, delta)
 
     async def replay_journal(self) -> None:
         """Restore a resumed stream's choices from the tokens saved in Redis, as if workers had sent them."""
@@ -213,17 +269,36 @@ class Generation:
         """
         if choice.finish_reason or not (delta := choice.absorb(update)):
             return None
+        self._pass_on(delta)
+        return delta
+
+    def _pass_on(self, delta: Delta) -> None:
+        """Count a delta's tokens, and give the reader the part of it that the client lacks."""
         self.num_generated_tokens += len(delta.token_ids)
         if self._token_waiter and self.num_generated_tokens >= self._token_waiter[0]:
             self._token_waiter[1].set()
-        if unseen := (self.position.unseen(delta) if self.journal else delta):
-            self._progress.num_computed_tokens.pop(delta.index, None)
-            self._unread.append(unseen)
-            self._num_unread_tokens += len(unseen.token_ids)
-            self._changed.set()
-            if delta.finish_reason:
-                self._unfinished.remove(delta.index)
-        return delta
+        if (unseen := self.position.unseen(delta) if self.journal else delta) is None:
+            return
+        self._unread.append(unseen)
+        self._num_unread_tokens += len(unseen.token_ids)
+        in_prefill = self._progress.num_computed_tokens
+        if self._take_deltas and delta.offset and not (delta.finish_reason or in_prefill):
+            if len(self._unread) == 1:
+                self._loop.call_soon(self._offer_unread)
+            return
+        in_prefill.pop(delta.index, None)
+        if delta.finish_reason:
+            self._unfinished.remove(delta.index)
+        self._wake_reader()
+
+    def _record(self, choice: Choice, delta: Delta) -> None:
+        """Add a worker's new output to the journal and the metrics, and pause the request for a backlog."""
+        if self.journal:
+            self.journal.record(delta, choice.cached_tokens)
+        self.latencies.record(delta, self.revision.metrics)
+        if self._num_unread_tokens > BACKLOG_TOKENS:
+            self.pause.add("backlog")
+            self._wake_reader()  # Only the reader ends this pause.
 
     # Throttling, failure and the end.
 
@@ -236,7 +311,7 @@ class Generation:
     def throttle(self) -> None:
         """Pause the choices, until `unthrottle`, because the tenant's token quota is overdrawn."""
         self.pause.add("quota")
-        self._changed.set()  # The reader starts to keep the connection alive.
+        self._wake_reader()  # It starts to keep the connection alive.
 
     def unthrottle(self) -> None:
         self.pause.remove("quota")
@@ -250,7 +325,7 @@ class Generation:
         if "ended" not in self.pause.reasons:
             self.pause.add("ended")
             self._error = error
-            self._changed.set()
+            self._wake_reader()
 
     async def keep_journal_alive(self, journal: Journal) -> None:
         """Periodically save a resumable stream's record in Redis, so that it does not expire during a lull.
@@ -266,23 +341,25 @@ class Generation:
         except UnavailableError as error:
             self.fail(error)
 
-    async def end_if_unread(self) -> None:
-        """Wait until the reader has stayed away for STALL_SECONDS, then close the request's context.
+    def end_if_unread(self) -> None:
+        """Close the request's context once the reader has stayed away for STALL_SECONDS. Returns at once.
 
-        Run this as a background task. The time counts from the last iteration that returned, and not while
-        the reader is waiting for output. A later read raises UnavailableError.
+        The time counts from the last iteration that returned, and not while the reader is waiting for output.
+        A later read raises UnavailableError.
         """
-        seconds = STALL_SECONDS
-        while seconds > 0:
-            await asyncio.sleep(seconds)
-            seconds = STALL_SECONDS - (time.monotonic() - self._last_read_at if self._last_read_at else 0)
-        self._is_stalled = True
-        self._context.close(_stall_error())
+        seconds = STALL_SECONDS - (time.monotonic() - self._last_read_at if self._last_read_at else 0)
+        if seconds > 0:
+            self._stall_timer = self._loop.call_later(seconds, self.end_if_unread)
+        else:
+            self._is_stalled = True
+            self._context.close(_stall_error())
 
     def close(self) -> None:
         """Mark the request as ended, and record its route and token counts in its trace."""
         self.pause.add("ended")
-        self._error = None  # Its traceback would keep the request in memory.
+        self._error = self._take_deltas = None  # Either would keep the request in memory.
+        if self._stall_timer:
+            self._stall_timer.cancel()
         self._context.trace.record_reply(self.route, self.choices, self.usage())
 
 

@@ -2,9 +2,10 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
+
+import msgspec
 
 from daybreak.v1.inference_pb2 import TokenLogprobs, ToolCallDelta
 from daybreak.v1.sequence_pb2 import Sampling, SequenceUpdate
@@ -16,11 +17,11 @@ from gateway.requests.prompts import Prompt
 from gateway.streaming.stops import StopMatcher, StopTokens
 
 
-@dataclass(slots=True)
-class Delta:
+class Delta(msgspec.Struct, gc=False):
     """Holds the new tokens, text, reasoning and tool calls that one worker update added to an output.
 
-    GenerateResponse in inference.proto explains the fields.
+    GenerateResponse in inference.proto explains the fields. One is made for each token, so it is a struct
+    that the garbage collector does not track.
     """
 
     index: int
@@ -108,6 +109,8 @@ class Choice:
         self._calls = 0
         self._stop_tokens = stop_tokens or StopTokens()
         self._stops = StopMatcher(stops, self._stop_tokens.patterns)
+        self._has_stops = bool(stops or self._stop_tokens.patterns)
+        self._min_tokens = sampling.min_tokens
         self._stop_string: str | None = None  # Set if a stop token was given as a string.
         self._prompt_logprobs = prompt.logprobs
 
@@ -157,6 +160,14 @@ class Choice:
         delta.prompt_logprobs = self._prompt_logprobs if offset == 0 else ()
         return delta
 
+    def absorb_token(self, token_id: int) -> Delta:
+        """Append one token to an unfinished choice that already has one, and return the new delta."""
+        delta = Delta(self.index, len(self.token_ids), "", (token_id,), (), (), None)
+        self._add(token_id, delta)
+        if self.finish_reason:
+            self._finish(delta)
+        return delta
+
     def _absorb_prompt(self, update: SequenceUpdate) -> None:
         if self.cached_tokens is None and update.HasField("cached_tokens"):
             self.cached_tokens = update.cached_tokens
@@ -167,22 +178,15 @@ class Choice:
 
     def _add(self, token_id: int, delta: Delta) -> None:
         self.token_ids.append(token_id)
-        placeholder = self._stop_tokens.placeholders.get(token_id, "")
-        if self._is_stop_token(token_id):
-            self.finish_reason, self._stop_string = "stop", self._stop_tokens.ending[token_id]
-        elif token_id in self.constraints.stop_token_ids:
+        stop_tokens = self._stop_tokens
+        if token_id in stop_tokens.ending and self._may_stop():
+            self.finish_reason, self._stop_string = "stop", stop_tokens.ending[token_id]
+            return
+        placeholder = stop_tokens.placeholders.get(token_id, "")
+        if token_id in self.constraints.stop_token_ids:
             self.finish_reason = "stop"
-            if placeholder:  # The end token may complete a longer stop string.
-                self._decode(token_id, placeholder, delta)
-        else:
-            self._decode(token_id, placeholder, delta)
-
-    def _is_stop_token(self, token_id: int) -> bool:
-        if token_id not in self._stop_tokens.ending or len(self.token_ids) <= self.sampling.min_tokens:
-            return False
-        return not (self._stop_tokens.calls_are_enforced and self._parser and self._parser.is_calling)
-
-    def _decode(self, token_id: int, placeholder: str, delta: Delta) -> None:
+            if not placeholder:  # With one, the end token may complete a longer stop string.
+                return
         if parser := self._parser:
             was_reasoning = parser.is_reasoning
             self._add_pieces(parser.add(token_id, placeholder), delta)
@@ -192,6 +196,12 @@ class Choice:
                 self.finish_reason = "stop"
         else:
             self._add_text(self._detokenizer.add(token_id) + placeholder, delta)
+
+    def _may_stop(self) -> bool:
+        """Return whether one of the request's stop tokens would end the choice here."""
+        if len(self.token_ids) <= self._min_tokens:
+            return False
+        return not (self._stop_tokens.calls_are_enforced and self._parser and self._parser.is_calling)
 
     def _finish(self, delta: Delta) -> None:
         if self._stops.found is None and self._parser:
@@ -223,10 +233,14 @@ class Choice:
                 delta.tool_calls[-1].arguments += text
 
     def _add_text(self, text: str, delta: Delta) -> None:
-        is_too_early = len(self.token_ids) <= self.sampling.min_tokens
-        delta.text += self._stops.skip(text) if is_too_early else self._stops.add(text)
-        if self._stops.found is not None:
-            self.finish_reason = "stop"
+        if not self._has_stops:
+            delta.text += text
+        elif len(self.token_ids) <= self._min_tokens:
+            delta.text += self._stops.skip(text)
+        else:
+            delta.text += self._stops.add(text)
+            if self._stops.found is not None:
+                self.finish_reason = "stop"
 
     def _call_id(self) -> str:
         """Return an id for the next tool call, derived from the prompt, the seed and the call's position.

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from daybreak.v1.sequence_pb2 import SequenceUpdate
@@ -58,6 +58,8 @@ class StreamPosition:
         Empty offsets become zeros. Raises RequestError if the number of offsets is wrong, or if an offset
         exceeds its choice's `max_tokens`.
         """
+        if not (self.offsets or self.finished):
+            return StreamPosition([0] * len(choices), set())
         offsets = self.offsets or [0] * len(choices)
         if len(offsets) != len(choices) or not self.finished <= set(range(len(choices))):
             raise RequestError(f"The stream has {len(choices)} choices. Give one offset for each, or none.")
@@ -67,8 +69,11 @@ class StreamPosition:
                     f"The offset {offset} is outside a reply of at most {choice.sampling.max_tokens} tokens. "
                     "Give the number of tokens that came."
                 )
+        return replace(self, offsets=offsets).copy()
+
+    def copy(self) -> "StreamPosition":
         return StreamPosition(
-            list(offsets), set(self.finished), set(self.role_only), set(self.reason_missing)
+            list(self.offsets), set(self.finished), set(self.role_only), set(self.reason_missing)
         )
 
     def split(self, choice: Choice, update: SequenceUpdate) -> Iterable[SequenceUpdate]:

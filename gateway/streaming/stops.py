@@ -77,6 +77,7 @@ class StopMatcher:
         """
         self._stops = {stop: stop for stop in stops if stop} | dict(patterns)
         self._has_placeholders = bool(patterns)
+        self._first_characters = {stop[0] for stop in self._stops}
         self._held = ""  # The end of the text, which may yet turn out to begin a stop string.
         # For each stop, the first place in `_held` where it can still begin. No place is ruled out twice.
         self._starts = [0] * len(self._stops)
@@ -87,8 +88,8 @@ class StopMatcher:
 
         If a stop string is complete, this sets `found` and returns only the text before the stop string.
         """
-        if not self._stops:
-            return piece
+        if not self._held and self._first_characters.isdisjoint(piece):  # No stop string begins here.
+            return self._visible(piece)
         text, candidates = self._held + piece, list(zip(self._stops, self._starts, strict=True))
         matches = [(at + len(stop), at) for stop, start in candidates if (at := text.find(stop, start)) >= 0]
         if matches:

@@ -1,8 +1,7 @@
 """Encodes a generation's deltas as a Messages API message, or as the stream of events that builds one."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 
 from pydantic_core import from_json
 
@@ -11,7 +10,7 @@ from gateway.api.anthropic import schemas
 from gateway.api.anthropic.bodies import MessageBody
 from gateway.api.http.errors import Failure
 from gateway.api.http.reply import BlockReply, OutputBlock
-from gateway.streaming.output_processor import Delta
+from gateway.streaming.generation import Generation
 
 STOP_REASONS: dict[str, schemas.StopReason] = {
     "stop": "end_turn",
@@ -31,6 +30,10 @@ SIGNATURE = "unsigned"
 class MessageReply(BlockReply[MessageBody]):
     """Encodes generated output as a /v1/messages response: one JSON message, or server-sent events."""
 
+    def __init__(self, generation: Generation, body: MessageBody) -> None:
+        super().__init__(generation, body)
+        self._shows_reasoning = body.thinking.display != "omitted"
+
     def opening(self) -> str:
         usage = {**self._usage(), "output_tokens": 0, "output_tokens_details": None}
         message = {**self._head(), "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
@@ -42,11 +45,6 @@ class MessageReply(BlockReply[MessageBody]):
 
     def failure(self, failure: Failure) -> str:
         return self._encode_events([failure.for_anthropic()])
-
-    def _consume(self, deltas: Sequence[Delta]) -> Iterator[Json]:
-        if self._body.thinking.display == "omitted":
-            deltas = [replace(delta, reasoning="") for delta in deltas]
-        return super()._consume(deltas)
 
     def _reply(self) -> schemas.AnthropicMessage:
         content = [_content(block) for block in self._blocks]

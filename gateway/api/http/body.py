@@ -59,7 +59,20 @@ def _bound_fields(fields_schema: Any) -> None:
     overrides the limit in `gateway.requests.limits`.
     """
     for name, field in fields_schema["fields"].items():
-        field["schema"] = _bounded(field["schema"], field.get("validation_alias", name))
+        field["schema"] = _with_cheap_default(_bounded(field["schema"], field.get("validation_alias", name)))
+
+
+def _with_cheap_default(schema: Any) -> Any:
+    """Return a field's core schema with any mutable default replaced by a function that gives it.
+
+    Pydantic would deep-copy the default for each request. Here a list or map gets a shallow copy, and a
+    `Body`, which is frozen, is shared.
+    """
+    default = schema.get("default")
+    if not isinstance(default, list | dict | BaseModel):
+        return schema
+    factory = (lambda: default) if isinstance(default, BaseModel) else default.copy
+    return {key: value for key, value in schema.items() if key != "default"} | {"default_factory": factory}
 
 
 def _bounded(schema: Any, field: str) -> Any:
@@ -115,7 +128,7 @@ class Body(BaseModel):
     or has one of the values listed there. Subclasses configure this with the class variables.
     """
 
-    model_config = ConfigDict(strict=True)
+    model_config = ConfigDict(strict=True, frozen=True)
     unsupported: ClassVar[UnsupportedOptions] = {}
     # The advice in the error for an unsupported option, by name. The default advice is to leave it out.
     remedies: ClassVar[dict[str, str]] = {}

@@ -1,5 +1,7 @@
 """Keeps web pages of other sites from using the REST port through a visitor's browser."""
 
+from functools import lru_cache
+
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -26,18 +28,24 @@ class BrowserGuard:
         self._app = app
         self._origins = settings.allowed_origins
         # A page that uses DNS rebinding has no API key, so a gateway with keys can accept any `Host`.
-        self._hosts = None if has_keys else AllowedHosts(settings)
+        self._admits_host = None if has_keys else lru_cache(16)(AllowedHosts(settings).admits)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = HTTPConnection(scope)
-        failure = self._check(request)
-        await (failure.response(request) if failure else self._app)(scope, receive, send)
+        if failure := self._check(scope):
+            await failure.response(HTTPConnection(scope))(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
 
-    def _check(self, request: HTTPConnection) -> Failure | None:
-        if self._hosts and not all(map(self._hosts.admits, request.headers.getlist("host"))):
-            return Failure(403, HOST_NOT_ALLOWED_MESSAGE, code="host_not_allowed")
-        for origin in map(str.lower, request.headers.getlist("origin")):
-            if not ("*" in self._origins or origin in self._origins or _is_own_origin(origin, request)):
+    def _check(self, scope: Scope) -> Failure | None:
+        origins = []
+        for name, value in scope["headers"]:
+            if name == b"host" and self._admits_host and not self._admits_host(value.decode("latin-1")):
+                return Failure(403, HOST_NOT_ALLOWED_MESSAGE, code="host_not_allowed")
+            if name == b"origin":
+                origins.append(value.decode("latin-1").lower())
+        for origin in origins:
+            is_listed = "*" in self._origins or origin in self._origins
+            if not (is_listed or _is_own_origin(origin, HTTPConnection(scope))):
                 message = f"Pages of {quoted(origin)} may not call this server. Add it to --allowed-origins."
                 return Failure(403, message, code="origin_not_allowed")
         return None

@@ -1,10 +1,13 @@
 """Encodes replies as JSON, including very long ones that must not hold the GIL for long."""
 
 import json
+import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
+from json.encoder import encode_basestring_ascii
 
+import msgspec
 from starlette.responses import Response
 
 from daybreak_core.cancellation import raise_if_cancelled
@@ -12,8 +15,33 @@ from daybreak_core.cancellation import raise_if_cancelled
 # Longer lists are encoded in slices, between which a thread can give up the GIL.
 SLICE_ITEMS = 4096
 
-# The output is ASCII only, because some clients treat U+2028 or U+0085 as the end of an event's line.
-encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+# Stands for the text in the event from which an `EventTemplate` is made. No client can guess it.
+TEXT_SLOT = secrets.token_hex(16)
+
+_encode_utf8 = msgspec.json.Encoder().encode
+_encode_ascii = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def encode(value: object) -> str:
+    """Return `value` as compact JSON, in ASCII, since some clients end a line at U+2028 or U+0085."""
+    # msgspec is several times faster, but escapes no such character, and rejects a lone surrogate and the
+    # subclasses of built-in types.
+    try:
+        data = _encode_utf8(value)
+    except (UnicodeEncodeError, TypeError):
+        return _encode_ascii(value)
+    return data.decode() if data.isascii() else _encode_ascii(value)
+
+
+class EventTemplate:
+    """Writes the events of a stream that differ only in their text, without encoding the rest again."""
+
+    def __init__(self, event: str) -> None:
+        """Make a template from an encoded event that has the string TEXT_SLOT wherever the text goes."""
+        self._parts = event.split(f'"{TEXT_SLOT}"')
+
+    def fill(self, text: str) -> str:
+        return encode_basestring_ascii(text).join(self._parts)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from gateway.api.http.encoding import json_response
 from gateway.api.openai.schemas import ErrorReply
 from gateway.errors import EXPECTED_ERRORS, OverloadedError, status_of
 
+# The key in a request's ASGI scope under which a generation route leaves `GenerationBody.names`.
+FIELD_NAMES_KEY = "daybreak.field_names"
 OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 ANTHROPIC_TYPES = {
     **OPENAI_TYPES,
@@ -87,3 +89,8 @@ class Failure:
         )
         body = self.for_anthropic() if is_anthropic else self.for_openai()
         return json_response(body, self.status, self.headers)
+
+
+def error_response(request: HTTPConnection, error: Exception) -> Response:
+    """Convert an exception to an HTTP error response in the format of the API that the client called."""
+    return Failure.of(error).renamed(request.scope.get(FIELD_NAMES_KEY, {})).response(request)

@@ -111,6 +111,10 @@ class _BodySchemaGenerator(GenerateJsonSchema):
             properties[name] = {"description": f"Refused, unless it repeats `{field}`."}
         return result
 
+    def get_default_value(self, schema: core_schema.WithDefaultSchema) -> Any:
+        factory: Any = schema.get("default_factory")
+        return factory() if factory else super().get_default_value(schema)
+
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
 

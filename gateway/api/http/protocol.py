@@ -4,7 +4,9 @@ import asyncio
 from typing import Literal
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+from gateway.api.http.connection import SCOPE_KEY, Connection
 
 # For the URL and the headers together. uvicorn sets no limit when it uses httptools.
 MAX_HEADER_BYTES = 64 * 1024
@@ -27,6 +29,8 @@ class HttpProtocol(HttpToolsProtocol):
     Also ignores the `Upgrade` header. Java's HttpClient and `curl --http2` send `Upgrade: h2c` with an
     ordinary request. httptools treats the bytes after such a request's headers as another protocol, and so
     drops the body. RFC 9110 lets a server ignore the header, so the request is parsed again without it.
+
+    Each request's ASGI scope gets the `Connection`, through which a stream writes its tokens.
     """
 
     _header_bytes = 0
@@ -37,13 +41,19 @@ class HttpProtocol(HttpToolsProtocol):
     # What the client has to send before `_timer` fires.
     _awaited: Literal["headers", "body"] | None = None
     _timer: asyncio.TimerHandle | None = None
+    # The unanswered requests before `self.cycle`, if the client pipelines its requests.
+    _earlier_cycles: list[RequestResponseCycle]
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._connection, self._earlier_cycles = Connection(transport, self.flow), []
         self._update_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_timer()
+        for cycle in self._earlier_cycles:  # uvicorn tells only the last, and the others would write on.
+            cycle.disconnected = True
+        self._connection.on_lost()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -65,6 +75,7 @@ class HttpProtocol(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
+        self.scope[SCOPE_KEY] = self._connection  # type: ignore[literal-required]
         self._header_bytes = 0
 
     def on_url(self, url: bytes) -> None:
@@ -79,6 +90,8 @@ class HttpProtocol(HttpToolsProtocol):
         self._stop_timer()
         self._buffered_bytes = 0
         if not (self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers)):
+            if self.cycle and not self.cycle.response_complete:
+                self._earlier_cycles.append(self.cycle)
             super().on_headers_complete()
             return
         version = self.parser.get_http_version().encode()
@@ -95,6 +108,7 @@ class HttpProtocol(HttpToolsProtocol):
             super().on_message_complete()
 
     def on_response_complete(self) -> None:
+        del self._earlier_cycles[:1]
         super().on_response_complete()
         self._update_timer()
 

@@ -2,7 +2,6 @@
 
 from fastapi import Request
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from gateway.admission.tenant_limiter import TenantPermit
 from gateway.requests.limits import MAX_REQUEST_BYTES
@@ -15,19 +14,22 @@ async def read_body(request: Request, permit: TenantPermit | None) -> bytes:
     tenant's limit on the total size of its open requests, and a large request that exceeds it raises
     OverloadedError.
     """
-    too_large = HTTPException(
-        413, f"The body is over {MAX_REQUEST_BYTES >> 20} MiB. Send less, or smaller images."
-    )
-    if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
-        raise too_large
+    for name, value in request.scope["headers"]:
+        if name == b"content-length":
+            _check_size(int(value))
     body = bytearray()
-    try:
-        async for piece in request.stream():
-            body += piece
-            if permit:
-                permit.grow(len(piece))
-            if len(body) > MAX_REQUEST_BYTES:
-                raise too_large
-    except ClientDisconnect:
-        raise HTTPException(400, "The body was cut short.") from None
-    return bytes(body)
+    while (message := await request.receive())["type"] == "http.request":
+        body += message["body"]
+        if permit:
+            permit.grow(len(message["body"]))
+        _check_size(len(body))
+        if not message["more_body"]:
+            return bytes(body)
+    raise HTTPException(400, "The body was cut short.")
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_REQUEST_BYTES:
+        raise HTTPException(
+            413, f"The body is over {MAX_REQUEST_BYTES >> 20} MiB. Send less, or smaller images."
+        )

@@ -1,18 +1,19 @@
 """Defines the base classes that encode a generation's deltas as one REST API's reply or event stream."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
 from daybreak_core.chat.messages import Json
-from gateway.api.http.encoding import encode
+from gateway.api.http.encoding import TEXT_SLOT, EventTemplate, encode
 from gateway.api.http.errors import Failure
 from gateway.api.http.options import GenerationBody
 from gateway.streaming.generation import Generation
 from gateway.streaming.output_processor import Delta
 
 B = TypeVar("B", bound=GenerationBody)
+BlockKind = Literal["reasoning", "text", "call"]
 
 
 class ReplyFormat(ABC, Generic[B]):
@@ -28,7 +29,10 @@ class ReplyFormat(ABC, Generic[B]):
         self._body = body
 
     def is_slow(self, deltas: Sequence[Delta]) -> bool:
-        """Return whether encoding `deltas` takes so long that it must run in a thread, off the event loop."""
+        """Return whether encoding `deltas` takes so long that it must run in a thread, off the event loop.
+
+        Only a choice's first delta may be that slow.
+        """
         return False
 
     @abstractmethod
@@ -57,7 +61,7 @@ class OutputBlock:
     """Accumulates one content block of a reply: a run of reasoning, a run of text, or one tool call."""
 
     index: int
-    kind: Literal["reasoning", "text", "call"]
+    kind: BlockKind
     # `call_id` and `name` are set only for a tool call, whose `pieces` make up its arguments.
     call_id: str = ""
     name: str = ""
@@ -79,6 +83,8 @@ class BlockReply(ReplyFormat[B]):
     def __init__(self, generation: Generation, body: B) -> None:
         super().__init__(generation, body)
         self._blocks: list[OutputBlock] = []
+        self._delta_template = EventTemplate("")  # For the delta events of the last block.
+        self._shows_reasoning = True
         self._final_delta: Delta | None = None  # The delta with the finish reason, once it has come.
 
     @abstractmethod
@@ -98,55 +104,66 @@ class BlockReply(ReplyFormat[B]):
         """Return the stream events that end a content block."""
 
     def whole(self, deltas: Sequence[Delta]) -> str:
-        for _ in self._consume(deltas):
-            pass
+        self._consume(deltas)
         return encode(self._reply())
 
     def events(self, deltas: Sequence[Delta]) -> str:
-        return self._encode_events(self._consume(deltas))
+        return self._join(self._consume(deltas))
 
     def _encode_events(self, events: Iterable[Json]) -> str:
-        return "".join([f"event: {event['type']}\ndata: {encode(event)}\n\n" for event in events])
+        return self._join(map(_encode_event, events))
 
-    def _consume(self, deltas: Sequence[Delta]) -> Iterator[Json]:
-        """Append new output to the reply's content blocks, and yield the matching stream events."""
+    def _join(self, events: Iterable[str]) -> str:
+        """Return the text to send for encoded events. Every event of the stream passes here, in order."""
+        return "".join(events)
+
+    def _consume(self, deltas: Sequence[Delta]) -> list[str]:
+        """Append new output to the reply's content blocks, and return the matching events, encoded."""
+        events: list[str] = []
         for delta in deltas:
-            if delta.reasoning:
-                yield from self._append("reasoning", delta.reasoning)
+            if delta.reasoning and self._shows_reasoning:
+                self._append(events, "reasoning", delta.reasoning)
             # Within a delta, the rest of an open call comes first, then the text, then any new calls.
             for call in delta.tool_calls:
                 if not call.id:
-                    yield from self._append("call", call.arguments)
+                    self._append(events, "call", call.arguments)
             if delta.text:
-                yield from self._append("text", delta.text)
+                self._append(events, "text", delta.text)
             for call in delta.tool_calls:
                 if call.id:
-                    yield from self._append("call", call.arguments, call.id, call.name)
+                    self._append(events, "call", call.arguments, call.id, call.name)
             if delta.finish_reason:
                 self._final_delta = delta
-                yield from self._close_block(is_complete=delta.finish_reason != "length")
+                self._close_block(events, is_complete=delta.finish_reason != "length")
+        return events
 
     def _append(
-        self, kind: Literal["reasoning", "text", "call"], piece: str, call_id: str = "", name: str = ""
-    ) -> Iterator[Json]:
-        """Append the text `piece` to the reply's last content block, and yield the matching stream events.
+        self, events: list[str], kind: BlockKind, piece: str, call_id: str = "", name: str = ""
+    ) -> None:
+        """Append the text `piece` to the reply's last content block, and the matching events to `events`.
 
         If `kind` differs from the last block's, or if `call_id` is set, that block is first closed and a new
         one started. `call_id` and the function's `name` are given only with the first piece of a tool call.
         """
         if call_id or not self._blocks or self._blocks[-1].kind != kind:
-            yield from self._close_block(is_complete=True)
-            self._blocks.append(OutputBlock(len(self._blocks), kind, call_id, name))
-            yield from self._start_events(self._blocks[-1])
+            self._close_block(events, is_complete=True)
+            self._blocks.append(block := OutputBlock(len(self._blocks), kind, call_id, name))
+            events += map(_encode_event, self._start_events(block))
+            self._delta_template = EventTemplate(_encode_event(self._delta_event(block, TEXT_SLOT)))
         if piece:
             self._blocks[-1].pieces.append(piece)
-            yield self._delta_event(self._blocks[-1], piece)
+            events.append(self._delta_template.fill(piece))
 
-    def _close_block(self, is_complete: bool) -> Iterator[Json]:
-        """Close the reply's last content block, if there is one, and yield the stream events that end it.
+    def _close_block(self, events: list[str], is_complete: bool) -> None:
+        """Close the reply's last content block, if there is one, and add the events that end it to `events`.
 
         `is_complete` is stored on the block, and is false if the token limit cut the block off.
         """
         if self._blocks:
             self._blocks[-1].is_complete = is_complete
-            yield from self._stop_events(self._blocks[-1])
+            if self._body.stream:  # These events may repeat the block's whole text.
+                events += map(_encode_event, self._stop_events(self._blocks[-1]))
+
+
+def _encode_event(event: Json) -> str:
+    return f"event: {event['type']}\ndata: {encode(event)}\n\n"

@@ -4,140 +4,126 @@ Until the status line is sent, errors are raised to the application's exception 
 expected error ends the stream with an error event, and an unexpected one breaks the connection.
 """
 
-import asyncio
-import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from functools import partial
 from typing import Any
 
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from gateway.api.http.connection import ClientLeft
 from gateway.api.http.encoding import encode
-from gateway.api.http.errors import Failure
+from gateway.api.http.errors import FIELD_NAMES_KEY, Failure
+from gateway.api.http.open_request import OpenRequest
 from gateway.api.http.options import GenerationBody
 from gateway.api.http.reply import ReplyFormat
 from gateway.context import RequestContext
-from gateway.core import Gateway
 from gateway.errors import EXPECTED_ERRORS
-from gateway.interrupt import Interrupt
 from gateway.streaming.generation import Generation
 from gateway.streaming.output_processor import Delta
 
-STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
-
-
-class ClientLeft(HTTPException):
-    """Raised to abort a request handler when the client has disconnected. Nobody receives the response."""
-
-    def __init__(self) -> None:
-        super().__init__(400, "The client closed the connection.")
-
-
-@contextlib.asynccontextmanager
-async def while_connected(receive: Receive) -> AsyncIterator[None]:
-    """Run the body of an `async with`, but cancel it and raise ClientLeft if the HTTP client disconnects.
-
-    Read the request's body first, since this function consumes the ASGI messages from `receive`.
-    """
-    interrupt = Interrupt(ClientLeft)
-
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        interrupt.fire()
-
-    watcher = asyncio.create_task(watch())
-    try:
-        async with interrupt.scope():
-            yield
-    finally:
-        watcher.cancel()
-
-
-class EventStream(StreamingResponse):
-    """Streams server-sent events, and always closes the event generator, even if the client disconnects.
-
-    Starlette's `StreamingResponse` does not close it after a disconnect. The generator, with the request's
-    prompts and images, would then stay in a reference cycle until the next garbage collection.
-    """
-
-    def __init__(self, events: AsyncGenerator[str, None], headers: Mapping[str, str]) -> None:
-        super().__init__(events, 200, {**STREAM_HEADERS, **headers}, "text/event-stream")
-        self._events = events
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with contextlib.suppress(ClientLeft):
-            async with contextlib.aclosing(self._events), while_connected(receive):
-                await self.stream_response(send)
+STREAM_HEADERS = (
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"transfer-encoding", b"chunked"),
+)
 
 
 async def respond(
-    gateway: Gateway,
-    request: Request,
-    context: RequestContext,
-    body: GenerationBody,
-    reply_format: type[ReplyFormat[Any]],
+    opened: OpenRequest, context: RequestContext, body: GenerationBody, reply_format: type[ReplyFormat[Any]]
 ) -> Response:
     """Run a generation request, and return an HTTP response with the whole reply or with an event stream.
 
     A stream is returned only after the first token or prefill progress has arrived, so that an early failure
-    still gets an HTTP error status. `context` is entered here, and closed when generation ends or the client
-    disconnects.
+    still gets an HTTP error status. `context` is closed when generation ends or the client disconnects.
     """
-    request.state.field_names = body.names
-    request.state.after_response.callback(context.cancel)  # In case the stream's events are never iterated.
-    async with while_connected(request.receive):
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(context)
-            generation = await gateway.generate(context)
+    opened.request.scope[FIELD_NAMES_KEY], opened.context = body.names, context
+    async with opened.connection.while_connected():
+        try:
+            generation = await opened.gateway.generate(context)
             reply = reply_format(generation, body)
             if body.stream:
-                # The status waits for the first token or progress, so a worker's rejection is a plain error.
                 deltas = [] if generation.finished else await anext(generation)
-                stack.pop_all()  # The stream closes the context.
-                events = _events(gateway, context, generation, body, reply, deltas)
-                return EventStream(events, generation.headers)
-            deltas = [delta async for batch in generation for delta in batch]
+                return EventStream(opened, context, generation, reply, deltas)
+            deltas = await generation.read_all()
+        except BaseException as error:
+            context.close(error)
+            raise
+        context.close(None)
         write = partial(reply.whole, deltas)
         text = await context.permit.run(write) if reply.is_slow(deltas) else write()
     return Response(text, 200, generation.headers, "application/json")
 
 
-async def _events(
-    gateway: Gateway,
-    context: RequestContext,
-    generation: Generation,
-    body: GenerationBody,
-    reply: ReplyFormat[Any],
-    deltas: list[Delta],
-) -> AsyncGenerator[str, None]:
-    """Yield the server-sent events of a streamed reply until generation ends, and then close `context`.
+class EventStream(Response):
+    """Sends a generation's output as server-sent events, and then closes the request's context.
 
-    `deltas` is the first batch of output, which the caller has already read from `generation`. An error in
-    `EXPECTED_ERRORS` is recorded, and ends the stream with the API's error events. Any other is raised.
+    While the client keeps up, `_write_now` sends the tokens, and the request's task stays asleep. The task
+    sends each choice's first and last output, progress comments, and whatever has piled up behind a full
+    socket.
     """
-    try:
-        with context:
-            text = reply.opening()
-            while True:
-                is_last = generation.finished
-                if reply.is_slow(deltas):
-                    text += await context.permit.run(partial(reply.events, deltas))
-                elif deltas:
-                    text += reply.events(deltas)
-                elif not is_last:
-                    text += _progress_comment(generation)
-                if is_last:
-                    break
-                yield text
-                text, deltas = "", await anext(generation)
-            yield text + reply.closing()
-    except EXPECTED_ERRORS as error:
-        gateway.record_error(error)
-        yield reply.failure(Failure.of(error).renamed(body.names))
+
+    status_code, background = 200, None
+
+    def __init__(
+        self,
+        opened: OpenRequest,
+        context: RequestContext,
+        generation: Generation,
+        reply: ReplyFormat[Any],
+        first_deltas: list[Delta],
+    ) -> None:
+        """Create the response. `first_deltas` is the output that the caller has read from `generation`."""
+        self._gateway, self._connection = opened.gateway, opened.connection
+        self._context, self._generation, self._reply = context, generation, reply
+        self._first_deltas = first_deltas
+        own = [(name.encode(), value.encode("latin-1")) for name, value in generation.headers.items()]
+        self.raw_headers = [*STREAM_HEADERS, *own]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            async with self._connection.while_connected():
+                await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+                if scope["method"] == "HEAD":
+                    return await _send_text(send, "", is_last=True)
+                try:
+                    with self._context:
+                        await self._send_events(send)
+                except EXPECTED_ERRORS as error:
+                    self._gateway.record_error(error)
+                    failure = Failure.of(error).renamed(scope[FIELD_NAMES_KEY])
+                    await _send_text(send, self._reply.failure(failure), is_last=True)
+        except ClientLeft:
+            return None
+
+    async def _send_events(self, send: Send) -> None:
+        generation, reply, deltas = self._generation, self._reply, self._first_deltas
+        self._first_deltas = []
+        generation.offer_deltas_to(self._write_now)
+        text = reply.opening()
+        while True:
+            is_last = generation.finished
+            if reply.is_slow(deltas):
+                text += await self._context.permit.run(partial(reply.events, deltas))
+            elif deltas:
+                text += reply.events(deltas)
+            elif not is_last:
+                text += _progress_comment(generation)
+            if is_last:
+                return await _send_text(send, text + reply.closing(), is_last=True)
+            await _send_text(send, text, is_last=False)
+            text, deltas = "", await anext(generation)
+
+    def _write_now(self, deltas: list[Delta]) -> bool:
+        """Write the events of `deltas` to the socket and return True, or return False if it is full."""
+        if not self._connection.is_writable:
+            return False
+        self._connection.write_chunk(self._reply.events(deltas).encode())
+        return True
+
+
+async def _send_text(send: Send, text: str, *, is_last: bool) -> None:
+    await send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})
 
 
 def _progress_comment(generation: Generation) -> str:

@@ -23,7 +23,7 @@ from daybreak_core.errors import SetupError
 from daybreak_core.mesh.rpc import credentials
 from daybreak_core.mesh.tls import check_certificates
 from daybreak_core.settings import Settings
-from gateway.api.http.app import create_app
+from gateway.api.http.app import create_routes
 from testkit.mesh import processes
 from testkit.mesh.processes import eventually
 from tests.certificates import certify
@@ -87,7 +87,7 @@ def outcome(channel, method, metadata=()):
 
 
 def test_every_route_requires_its_key(mesh, ours):
-    paths = create_app(MagicMock(), Settings()).openapi()["paths"]
+    paths = create_routes(MagicMock(), Settings()).openapi()["paths"]
     routes = [(method, re.sub("{.*}", "x", path)) for path in paths for method in paths[path]]
     assert len(routes) >= 12 and ("get", "/admin/console") in routes
 

@@ -97,6 +97,7 @@ def test_a_reader_that_stalls_gives_up_its_slot(bare_mesh, monkeypatch, comes_ba
     monkeypatch.setattr(generation, "BACKLOG_TOKENS", 50)
     monkeypatch.setattr(generation, "STALL_SECONDS", 60 if comes_back else 0.1)
     bare_mesh.add("decode", max_num_seqs=1)
+    bare_mesh.script.token_seconds = 0.002  # Otherwise most of the reply comes in one message.
     # Each chunk is so large that the connection's buffers are soon full.
     monkeypatch.setattr("gateway.api.openai.completions.replies.CompletionReply.chunk_object", "x" * 50_000)
     options = {"prompt": "a", "stream": True, "max_tokens": 600, "ignore_eos": True, "return_token_ids": True}

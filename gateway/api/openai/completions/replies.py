@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import TypeVar, cast
 
+from msgspec.structs import replace
+
 from daybreak.v1.inference_pb2 import TokenLogprobs, ToolCallDelta
 from daybreak_core.text import well_formed
 from daybreak_core.tokenizer.detokenizer import Detokenizer
-from gateway.api.http.encoding import SLICE_ITEMS, EncodedList, encode, encode_long
+from gateway.api.http.encoding import SLICE_ITEMS, TEXT_SLOT, EncodedList, EventTemplate, encode, encode_long
 from gateway.api.http.errors import Failure
 from gateway.api.http.reply import ReplyFormat
 from gateway.api.openai.completions import schemas
@@ -45,7 +47,15 @@ class ChoicesReply(ReplyFormat[B]):
         self._with_logprobs = generation.request.logprobs is not None
         self._with_usage = body.stream_options.continuous_usage_stats
         # How much of each choice the client has. This is a copy, which advances with every chunk.
-        self._sent = generation.position.checked_against(generation.choices)
+        self._sent = generation.position.copy()
+        # Whether two chunks in the middle of a choice differ in nothing but their text.
+        self._has_plain_chunks = not (
+            self._with_token_ids or self._with_logprobs or self._with_usage or generation.journal
+        )
+        # The templates of such chunks by choice index. They name the revision, which a fallback changes.
+        self._text_templates: dict[int, EventTemplate] = {}
+        self._reasoning_templates: dict[int, EventTemplate] = {}
+        self._revision = generation.revision
 
     def whole(self, deltas: Sequence[Delta]) -> str:
         by_choice: dict[int, list[Delta]] = {}
@@ -56,15 +66,39 @@ class ChoicesReply(ReplyFormat[B]):
         )
 
     def events(self, deltas: Sequence[Delta]) -> str:
-        events, to_json = [], self._encoder(deltas)
+        if self._revision is not self._generation.revision:
+            self._revision = self._generation.revision
+            self._text_templates, self._reasoning_templates = {}, {}
+        events = ""
         for delta in deltas:
-            for choice in self._chunk_choices(delta):
-                chunk = self._chunk([choice])
-                if self._with_usage:
-                    chunk = self._add_usage(chunk, sum(self._sent.offsets))
-                event_id = f"\nid: {self._sent.event_id()}" if self._generation.journal else ""
-                events.append(f"data: {to_json(chunk)}{event_id}\n\n")
-        return "".join(events)
+            is_plain = self._has_plain_chunks and delta.offset and not delta.finish_reason
+            if is_plain and delta.text and not (delta.reasoning or delta.tool_calls):
+                template = self._text_templates.get(delta.index) or self._new_template(delta)
+                events += template.fill(delta.text)
+            elif is_plain and delta.reasoning and not (delta.text or delta.tool_calls):
+                template = self._reasoning_templates.get(delta.index) or self._new_template(delta)
+                events += template.fill(delta.reasoning)
+            else:
+                events += self._encode_chunks(delta)
+        return events
+
+    def _new_template(self, delta: Delta) -> EventTemplate:
+        """Make and keep the template for chunks like that of `delta`, which has either text or reasoning."""
+        slots = replace(delta, text=delta.text and TEXT_SLOT, reasoning=delta.reasoning and TEXT_SLOT)
+        templates = self._text_templates if delta.text else self._reasoning_templates
+        templates[delta.index] = EventTemplate(self._encode_chunks(slots))
+        return templates[delta.index]
+
+    def _encode_chunks(self, delta: Delta) -> str:
+        """Return the server-sent events for one delta."""
+        events, to_json = "", self._encoder((delta,))
+        for choice in self._chunk_choices(delta):
+            chunk = self._chunk([choice])
+            if self._with_usage:
+                chunk = self._add_usage(chunk, sum(self._sent.offsets))
+            event_id = f"\nid: {self._sent.event_id()}" if self._generation.journal else ""
+            events += f"data: {to_json(chunk)}{event_id}\n\n"
+        return events
 
     def closing(self) -> str:
         if not self._body.stream_options.include_usage:
@@ -274,6 +308,8 @@ class CompletionReply(ChoicesReply[CompletionBody]):
 
     def is_slow(self, deltas: Sequence[Delta]) -> bool:
         """Return whether `deltas` echo so many prompt tokens that encoding them could take seconds."""
+        if not self._echo:
+            return False
         choices, logprobs = self._generation.choices, self._generation.request.logprobs or 0
         echoed = sum(len(choices[delta.index].prompt.token_ids) for delta in deltas if self._echoes(delta))
         return echoed * (logprobs + 1) > SLICE_ITEMS
@@ -286,7 +322,7 @@ class CompletionReply(ChoicesReply[CompletionBody]):
         return self._echo and delta.offset == 0
 
     def _encoder(self, deltas: Sequence[Delta]) -> Callable[[object], str]:
-        return encode_long if any(map(self._echoes, deltas)) else encode
+        return encode_long if self._echo and any(map(self._echoes, deltas)) else encode
 
     def _has_content(self, delta: Delta) -> bool:
         return self._echoes(delta) or super()._has_content(delta)

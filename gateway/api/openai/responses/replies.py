@@ -53,10 +53,12 @@ class ResponseReply(BlockReply[ResponseBody]):
             [{**error, "type": "error", "error": error}, {"type": "response.failed", "response": response}]
         )
 
-    def _encode_events(self, events: Iterable[Json]) -> str:
-        return super()._encode_events(
-            {**event, "sequence_number": next(self._sequence_numbers)} for event in events
-        )
+    def _join(self, events: Iterable[str]) -> str:
+        """Number the events, in a last member of each one's JSON object, and join them."""
+        text = ""
+        for event in events:
+            text += event.removesuffix("}\n\n") + f',"sequence_number":{next(self._sequence_numbers)}}}\n\n'
+        return text
 
     def _response_so_far(self) -> Json:
         """Return the `response` object for a stream event, with the output generated so far.
