@@ -21,7 +21,7 @@ def serve_option(name: str, help: str | None = None, panel: str | None = None) -
     flag = FLAGS[name]
     choices = f" Choices: {', '.join(flag.choices)}." if flag.choices and not flag.metavar else ""
     return typer.Option(
-        flag.spelling,
+        f"{flag.spelling}/{flag.negation}" if flag.negation else flag.spelling,
         metavar=None if flag.kind is bool else flag.metavar or "NAME",
         help=(help or flag.help) + choices,
         hidden=flag.hidden,

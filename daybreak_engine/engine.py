@@ -1,31 +1,34 @@
 """Implements the engine's step loop, which does continuous batching.
 
-Each `EngineCore.step` has three stages:
+A step has three stages:
 
 1. Schedule. `Scheduler.schedule` admits and preempts requests, and divides a token budget among the running
-   ones. Prefill chunks and decode tokens share one batch. Any budget that is left goes to draft tokens. Each
-   request's part of the batch becomes a `ScheduledRequest`.
-2. Run. `Runner.start` runs the forward pass and samples. Meanwhile a helper thread computes the grammar
-   bitmasks of requests with structured output.
+   ones. Prefill chunks and decode tokens share one batch. `StepBuilder` gives any budget that is left to
+   draft tokens, and describes the step as changes to the runner's persistent batch.
+2. Run. `Runner.start` starts the forward pass and the sampling. If a request has a grammar, the sampling
+   starts only with `Runner.sample`, once a helper thread has computed the bitmasks.
 3. Update. `_update_from_output` appends the sampled tokens, rolls back rejected draft tokens, advances
    `num_computed_tokens`, adds full blocks to the prefix cache, and checks the stop conditions.
 
-With pipeline parallelism, up to `Runner.depth` steps are in flight, and stage 3 handles the oldest.
+With asynchronous scheduling, `EngineCore.step` starts step n + 1 before it waits for step n, so the device
+computes while the host works. The input tokens of step n + 1 are then placeholders, which the runner fills in
+on the device. If a request ends or is preempted meanwhile, its part of step n + 1 is discarded. With pipeline
+parallelism, a step is in flight for each stage instead, and different steps decode different requests.
 
 The engine is synchronous, and uses neither torch nor the network. One thread owns it: in a worker, the engine
 thread that `worker.engine_loop` drives. Offline tools call `EngineCore.generate` instead.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from daybreak_core.errors import RequestError
 from daybreak_core.settings import Speculation
-from daybreak_engine.runner.ngram_proposer import next_draft_length, propose_drafts
 from daybreak_engine.scheduler.kv_cache_manager import STATE_CHECKPOINT_STRIDE, CacheListener, KVCacheManager
 from daybreak_engine.scheduler.kv_transfers import KVTransfers
+from daybreak_engine.scheduler.ngram_proposer import next_draft_length
 from daybreak_engine.scheduler.request import (
     EngineCoreOutput,
     EngineCoreRequest,
@@ -36,14 +39,15 @@ from daybreak_engine.scheduler.request import (
 )
 from daybreak_engine.scheduler.scheduler import Scheduler
 from daybreak_engine.scheduler.step import (
-    GrammarBitmask,
-    ImageEmbeddings,
+    Chunk,
     Logprobs,
     Runner,
     RunnerLost,
     RunnerOutput,
-    ScheduledRequest,
+    max_steps_in_flight,
 )
+from daybreak_engine.scheduler.step_builder import Step, StepBuilder
+from kvstore.keys import BLOCK_TOKENS
 
 
 @dataclass
@@ -71,7 +75,8 @@ class EngineCore:
     """Runs requests step by step on a model runner, and owns their scheduler and KV cache manager.
 
     The runner must have been built with the same `max_*` limits. `speculation=None` turns speculative
-    decoding off. Two callbacks run on the engine's thread:
+    decoding off. `async_scheduling=None` turns asynchronous scheduling on if the runner has an accelerator.
+    Two callbacks run on the engine's thread:
 
     - `on_admit(request)` is called as soon as a request has its pages, before the step that follows. The
       request is then LOADING_KV, or RUNNING but perhaps blocked by `missing_images`.
@@ -88,13 +93,24 @@ class EngineCore:
         max_num_batched_tokens: int,
         state_checkpoint_stride: int = STATE_CHECKPOINT_STRIDE,
         speculation: Speculation | None = None,
+        async_scheduling: bool | None = None,
         on_admit: Callable[[Request], None] = lambda request: None,
         on_cache_change: CacheListener = lambda kind, key, present: None,
     ) -> None:
         self.runner = runner
         self.max_model_len = max_model_len
         self.kv_cache_manager = KVCacheManager(runner, state_checkpoint_stride, on_cache_change)
-        self.scheduler = Scheduler(self.kv_cache_manager, max_num_seqs, max_num_batched_tokens, on_admit)
+        self._max_in_flight = max_steps_in_flight(runner.depth, runner.is_asynchronous, async_scheduling)
+        self._runs_ahead = self._max_in_flight > runner.depth
+        self.scheduler = Scheduler(
+            self.kv_cache_manager,
+            max_num_seqs,
+            max_num_batched_tokens,
+            on_admit,
+            runner.depth,
+            self._runs_ahead,
+        )
+        self._builder = StepBuilder(self.kv_cache_manager, max_num_batched_tokens, speculation)
         self.transfers = KVTransfers(runner, self.kv_cache_manager, self.scheduler)
         self.prefilled_tokens = 0
         self.decoded_tokens = 0
@@ -102,10 +118,8 @@ class EngineCore:
         self.num_accepted_tokens = 0
         # The worker's self-test request, which runs alone in its steps.
         self.isolated: Request | None = None
-        self._in_flight: deque[tuple[dict[Request, ScheduledRequest], Callable[[], list[RunnerOutput]]]] = (
-            deque()
-        )
-        self._speculation, self._token_budget = speculation, max_num_batched_tokens
+        self._in_flight: deque[Step] = deque()
+        self._speculation = speculation
         # A single thread, so that each grammar matcher sees its request's tokens in order. The executor
         # starts it when the first bitmask is needed.
         self._grammar_thread = ThreadPoolExecutor(1, "grammar")
@@ -151,7 +165,9 @@ class EngineCore:
                     param="prompt",
                     code="context_length_exceeded",
                 )
-        return Request(core_request, self.runner.fingerprint)
+        request = Request(core_request, self.runner.fingerprint)
+        request.max_length = min(request.max_length, self.max_model_len)
+        return request
 
     def add(self, request: Request, *, load_kv: bool = False) -> None:
         """Put a prepared request in the scheduler's waiting queue.
@@ -166,7 +182,7 @@ class EngineCore:
     def abort(self, request: Request) -> None:
         """Finish a request in any status, and free its pages. Its full blocks stay in the prefix cache.
 
-        No output reports the end, and the request's result from a step in flight is discarded.
+        No output reports the end, and the request's results from steps in flight are discarded.
         """
         if request.status is not RequestStatus.FINISHED:
             self.scheduler.set_status(request, RequestStatus.FINISHED)
@@ -177,191 +193,180 @@ class EngineCore:
         return self.scheduler.has_work or bool(self._in_flight)
 
     def step(self) -> StepOutput:
-        """Run one iteration of the engine, and return an output for each request that advanced or ended.
+        """Start the next step, then wait for the oldest step in flight and return what that one produced.
 
-        This schedules and starts a batch, then waits for the oldest batch in flight. It returns without
-        waiting if it started a batch and the pipeline has room for another. An exception from the runner
-        fails only the requests of that batch, except for `RunnerLost`, which is raised. A request that has
-        outgrown the whole KV cache ends with the finish reason "length".
+        This returns without waiting if it started a step and there is room for another. An exception from the
+        runner fails only the requests of that step, except for `RunnerLost`, which is raised. A request that
+        has outgrown the whole KV cache ends with the finish reason "length".
         """
-        too_long = [r for r in self.scheduler.running if r.num_tokens > self.kv_cache_manager.capacity]
-        updates = [self._finish(request, finish_reason="length") for request in too_long]
-        batch = self._schedule()
+        output, in_flight = StepOutput(), self._in_flight
+        if in_flight:
+            try:
+                self._sample(in_flight[-1])
+            except Exception as error:
+                self._fail(in_flight[-1], error, output)
+        # Where a request with drafts continues is known only when their step has ended. Leaving such requests
+        # out of the next step would split the batch in two.
+        must_wait = self._runs_ahead and in_flight and in_flight[-1].has_drafts
+        has_started = not must_wait and self._schedule_and_start(output)
+        if len(in_flight) >= (self._max_in_flight if has_started else 1):
+            self._finish_step(in_flight.popleft(), output)
+            if in_flight:
+                in_flight[-1].start_bitmask(self._grammar_thread)
+        return output
+
+    def _schedule_and_start(self, output: StepOutput) -> bool:
+        """Schedule a step and start it. Return False if no request can run, or if the start failed."""
+        schedule = self.scheduler.schedule()
+        output.others += [self._finish(request, finish_reason="length") for request in schedule.too_long]
+        if self.isolated and self.isolated in schedule.decoding:  # The self-test runs alone.
+            schedule = schedule._replace(decoding=[self.isolated], prefilling={})
+        if not schedule.decoding and not schedule.prefilling:
+            return False
+        step = self._builder.build(schedule, self.scheduler.take_freed_rows())
+        self._in_flight.append(step)
+        if not (self._runs_ahead and len(self._in_flight) > 1):  # Otherwise the grammars lack a token.
+            step.start_bitmask(self._grammar_thread)
         try:
-            if batch:
-                self._in_flight.append((batch, self.runner.start(list(batch.values()))))
-            if not self._in_flight or (batch and len(self._in_flight) < self.runner.depth):
-                return StepOutput(others=updates)
-            batch, wait = self._in_flight.popleft()
-            outputs = wait()
-        except RunnerLost:
-            raise
+            step.wait = self.runner.start(step.message)
         except Exception as error:
-            failed = [request for request, scheduled in batch.items() if request.in_flight is scheduled]
-            return StepOutput(others=updates + [self._finish(request, error=error) for request in failed])
-        step_output = StepOutput(others=updates)
-        for (request, scheduled), output in zip(batch.items(), outputs, strict=True):
-            if request.in_flight is scheduled:  # Otherwise it was preempted or aborted during the step.
-                update = self._update_from_output(request, scheduled, output)
-                is_special = update.logprobs or update.finish_reason or update.held_for_transfer
-                is_later = request.num_tokens - 1 > request.first_sampled_position
-                if len(update.token_ids) == 1 and is_later and not is_special:
-                    step_output.requests.append(request)
-                    step_output.token_ids += update.token_ids
-                else:
-                    updates.append(update)
-        return step_output
+            self._fail(step, error, output)
+            return False
+        return True
 
-    def _schedule(self) -> dict[Request, ScheduledRequest]:
-        """Build the next batch. Draft tokens get only the budget that the scheduler leaves unused.
+    def _finish_step(self, step: Step, output: StepOutput) -> None:
+        """Wait for the end of a step, and update its requests."""
+        try:
+            self._sample(step)
+            result = step.wait()
+        except Exception as error:
+            self._fail(step, error, output)
+        else:
+            self._update_from_output(step, result, output)
 
-        If the self-test request, `isolated`, is scheduled, the batch holds nothing else.
-        """
-        num_scheduled_tokens = self.scheduler.schedule(self.runner.depth)
-        if self.isolated and self.isolated in num_scheduled_tokens:
-            num_scheduled_tokens = {self.isolated: num_scheduled_tokens[self.isolated]}
-        batch, spare_budget = {}, self._token_budget - sum(num_scheduled_tokens.values())
-        for request, num_tokens in num_scheduled_tokens.items():
-            draft_tokens = self._propose_drafts(request, spare_budget)
-            spare_budget -= len(draft_tokens)
-            batch[request] = request.in_flight = self._scheduled_request(request, num_tokens, draft_tokens)
-        return batch
+    def _sample(self, step: Step) -> None:
+        """Wait for the step's grammar bitmask and start its sampling, unless that has been started."""
+        if step.awaits_bitmask:
+            self.runner.sample(step.take_bitmask())
 
-    def _propose_drafts(self, request: Request, budget: int) -> Sequence[int]:
-        """Return at most `budget` speculative draft tokens for a request, and reserve KV space for them.
+    def _fail(self, step: Step, error: Exception, output: StepOutput) -> None:
+        """End the requests of a step in which the runner raised `error`, or raise it if it is fatal."""
+        if isinstance(error, RunnerLost):
+            raise error
+        if step in self._in_flight:
+            self._in_flight.remove(step)
+        requests = [r for r in (*step.decoding, *step.chunks) if r.last_discarded_step < step.number]
+        output.others += [self._finish(request, error=error) for request in requests]
 
-        The result is empty unless speculative decoding is on and the request is decoding.
-        """
-        is_decoding = (
-            request.num_computed_tokens == request.num_tokens - 1
-            and request.num_output_tokens
-            and not request.hold_for_transfer
-        )
-        if not self._speculation or not is_decoding:
-            return ()
-        max_drafts = min(
-            request.draft_length,
-            self._speculation.num_speculative_tokens,
-            budget,
-            self._remaining_tokens(request) - 1,
-        )
-        draft_tokens: list[int] = []
-        if max_drafts > 0:
-            draft_tokens = propose_drafts(request.tokens, self._speculation, max_drafts).tolist()
-        return draft_tokens[: self.kv_cache_manager.allocate_for_drafts(request, len(draft_tokens))]
+    def _update_from_output(self, step: Step, result: RunnerOutput, output: StepOutput) -> None:
+        """Update the requests of a finished step from its `result`, and report them in `output`."""
+        token_ids: list[int] = result.token_ids.tolist()
+        for sample, (request, token) in enumerate(zip(step.decoding, token_ids, strict=False)):
+            if request.last_discarded_step >= step.number:
+                continue
+            position, sampling = request.num_tokens, request.sampling
+            if (
+                token < 0
+                or token in sampling.stop_token_ids
+                or not request.first_sampled_position < position < request.max_length - 1
+                or sampling.logprobs is not None
+                or request.hold_for_transfer
+            ):
+                output.others.append(self._update_request(step, request, 1, [token], result, sample))
+                continue
+            request.append(token)
+            request.num_in_flight_tokens -= 1
+            self._mark_computed(request, position)
+            output.requests.append(request)
+            output.token_ids.append(token)
+        self.decoded_tokens += len(output.requests)
+        sample, scored = len(step.decoding), 0
+        for request, chunk in step.chunks.items():
+            if request.last_discarded_step < step.number:
+                sampled = token_ids[sample : sample + chunk.num_samples]
+                update = self._update_request(step, request, len(chunk.token_ids), sampled, result, sample)
+                _add_prompt_logprobs(update, chunk, result, scored)
+                output.others.append(update)
+            sample, scored = sample + chunk.num_samples, scored + len(chunk.scored_token_ids)
 
-    def _scheduled_request(
-        self, request: Request, num_tokens: int, draft_tokens: Sequence[int]
-    ) -> ScheduledRequest:
-        """Build the runner's input for the request's next `num_tokens` tokens, followed by `draft_tokens`."""
-        start, end = request.num_computed_tokens, request.num_computed_tokens + num_tokens + len(draft_tokens)
-        sample = end >= request.num_tokens and self._remaining_tokens(request) > 0
-        return ScheduledRequest(
-            tokens=request.tokens_followed_by(draft_tokens) if draft_tokens else request.tokens,
-            prompt_length=request.prompt_length,
-            start=start,
-            end=end,
-            pages=request.pages,
-            slot=request.slot,
-            sampling=request.sampling,
-            sample=sample,
-            num_draft_tokens=len(draft_tokens),
-            grammar_bitmask=self._start_grammar_bitmask(request, draft_tokens) if sample else None,
-            needs_prompt_logprobs=bool(request.pending_prompt_logprobs)
-            and end > request.pending_prompt_logprobs.start,
-            images=[
-                ImageEmbeddings(image.positions, image.rows)
-                for image in request.images
-                if image.rows is not None and image.positions[-1] >= start and image.positions[0] < end
-            ],
-            grids=request.grids,
-        )
-
-    def _start_grammar_bitmask(
-        self, request: Request, draft_tokens: Sequence[int]
-    ) -> Future[GrammarBitmask] | None:
-        """Start computing the request's grammar bitmask, in parallel with the forward pass.
-
-        Return None if the request has neither a grammar nor a reasoning budget.
-        """
-        if request.grammar_matcher is None:
-            return None
-        return self._grammar_thread.submit(
-            request.grammar_matcher.compute_bitmask, request.tokens[request.prompt_length :], draft_tokens
-        )
-
-    def _update_from_output(
-        self, request: Request, scheduled: ScheduledRequest, output: RunnerOutput
+    def _update_request(
+        self,
+        step: Step,
+        request: Request,
+        num_tokens: int,
+        sampled: list[int],
+        result: RunnerOutput,
+        sample: int,
     ) -> EngineCoreOutput:
-        """Update a request with the runner's output for one step, and return the output for the caller.
+        """Update a request for which `step` computed `num_tokens` tokens, and return its output.
 
-        This appends the sampled tokens, rolls back rejected draft tokens, caches new full blocks, and
+        `sampled` is its part of the result's token ids, which starts at index `sample`. This appends the
+        accepted draft tokens and the one after them, rolls back rejected drafts, caches new full blocks, and
         finishes the request if it has reached a stop condition. Otherwise a `hold_for_transfer` request that
-        has its token becomes HELD_FOR_TRANSFER. If a token was due but none was sampled, the request ends
-        with an error instead.
+        has its token becomes HELD_FOR_TRANSFER. If no token could be sampled, the request ends with an error.
         """
-        if scheduled.sample and not output.tokens:
-            fault = scheduled.grammar_bitmask and scheduled.grammar_bitmask.exception()
-            error = RuntimeError(fault) if fault else FloatingPointError("its logits are not finite")
-            grammar_error = request.grammar_matcher and request.grammar_matcher.error
-            return self._finish(request, error=grammar_error or error)
-        update, request.in_flight = EngineCoreOutput(request, request.num_output_tokens, scheduled.end), None
-        self.prefilled_tokens += max(0, min(scheduled.end, request.prompt_length) - scheduled.start)
-        if scheduled.needs_prompt_logprobs:
-            # After a preemption, the chunk may begin with positions that were already reported.
-            pending = request.pending_prompt_logprobs
-            update.prompt_logprobs = output.prompt_logprobs[pending.start - scheduled.start :]
-            update.prompt_logprobs_offset = pending.start + 1
-            request.pending_prompt_logprobs = pending[len(update.prompt_logprobs) :]
-        if scheduled.end >= request.num_tokens:
-            self._append_output_tokens(request, output, update)
-        if self._speculation and scheduled.num_draft_tokens:
-            num_accepted = len(output.tokens) - 1
-            self.num_draft_tokens += scheduled.num_draft_tokens
-            self.num_accepted_tokens += num_accepted
+        if sampled and sampled[0] < 0:
+            error = step.grammar_errors.get(request) or FloatingPointError("its logits are not finite")
+            return self._finish(request, error=error)
+        sampled = [token for token in sampled if token >= 0]
+        start, end = request.num_computed_tokens, request.num_computed_tokens + num_tokens
+        num_drafts = max(0, end - request.num_tokens)
+        update = EngineCoreOutput(request, request.num_output_tokens, end)
+        request.num_in_flight_tokens -= num_tokens
+        self.prefilled_tokens += max(0, min(end, request.prompt_length) - start)
+        if end >= request.num_tokens:
+            self._append_output_tokens(request, sampled, update)
+        if result.logprobs is not None and request.sampling.logprobs is not None:
+            update.logprobs = result.logprobs.entries(sample, update.token_ids, request.sampling.logprobs)
+        if self._speculation and num_drafts:
+            self.num_draft_tokens += num_drafts
+            self.num_accepted_tokens += len(sampled) - 1
             request.draft_length = next_draft_length(
-                request.draft_length, scheduled.num_draft_tokens, num_accepted, self._speculation
+                request.draft_length, num_drafts, len(sampled) - 1, self._speculation
             )
             update.num_computed_tokens = self.kv_cache_manager.roll_back_rejected_drafts(
-                request, request.num_tokens - 1, scheduled.end
+                request, request.num_tokens - 1, end
             )
-        if update.num_computed_tokens > request.num_computed_tokens:
-            self.kv_cache_manager.mark_computed(request, update.num_computed_tokens)
-            self.scheduler.on_progress(request)
+        if update.num_computed_tokens > start:
+            self._mark_computed(request, update.num_computed_tokens)
+        # A transfer carries exactly one token, and the state just before that token. So if a drain asked for
+        # the hold while drafts or a later step were in flight, the request runs one more step first.
+        can_transfer = update.token_ids and not num_drafts and not request.num_in_flight_tokens
         if update.finish_reason:
             # A normal completion needs the same clean-up as a cancellation: `abort` only marks the request
             # FINISHED and frees its pages. The caller learns the finish reason from `update`.
             self.abort(request)
-        elif request.hold_for_transfer and update.token_ids and not scheduled.num_draft_tokens:
-            # A transfer carries exactly one token. So if a drain asked for the hold while draft tokens
-            # were in flight, the request runs one more step first.
+        elif request.hold_for_transfer and can_transfer:
             update.held_for_transfer = True
             self.scheduler.set_status(request, RequestStatus.HELD_FOR_TRANSFER)
         return update
 
-    def _append_output_tokens(self, request: Request, output: RunnerOutput, update: EngineCoreOutput) -> None:
+    def _mark_computed(self, request: Request, num_computed_tokens: int) -> None:
+        """Advance the request's `num_computed_tokens`, and cache any blocks that this fills."""
+        if num_computed_tokens // BLOCK_TOKENS == request.num_full_blocks:
+            request.num_computed_tokens = num_computed_tokens
+            return
+        if request.pending_state_checkpoints:  # Once its slot is in the cache, a waiting request may take it.
+            self.scheduler.retry_admission()
+        self.kv_cache_manager.mark_computed(request, num_computed_tokens)
+        self.scheduler.on_progress(request)
+
+    def _append_output_tokens(self, request: Request, tokens: list[int], update: EngineCoreOutput) -> None:
         """Append the sampled tokens up to the first stop token, and set any finish reason.
 
         The stop token is appended too. It ends the request only if at least `min_tokens` tokens precede it.
         """
         sampling = request.sampling
-        for token in output.tokens:
+        for token in tokens:
             # The token of a KV transfer is sampled as part of prefill, and does not count as decoded.
             self.decoded_tokens += not request.hold_for_transfer
             request.append(token)
             update.token_ids.append(token)
             if token in sampling.stop_token_ids and request.num_output_tokens > sampling.min_tokens:
                 update.finish_reason = "stop"
-                break
-        update.logprobs += output.logprobs[: len(update.token_ids)]
-        if not update.finish_reason and self._remaining_tokens(request) <= 0:
+                return
+        if request.num_tokens >= request.max_length:
             update.finish_reason = "length"
-
-    def _remaining_tokens(self, request: Request) -> int:
-        """Return how many more tokens the request may generate, under `max_tokens` and `max_model_len`."""
-        return min(
-            request.sampling.max_tokens - request.num_output_tokens, self.max_model_len - request.num_tokens
-        )
 
     def _finish(
         self, request: Request, finish_reason: FinishReason | None = None, error: Exception | None = None
@@ -371,3 +376,13 @@ class EngineCore:
         update.finish_reason, update.error = finish_reason, error
         self.abort(request)
         return update
+
+
+def _add_prompt_logprobs(update: EngineCoreOutput, chunk: Chunk, result: RunnerOutput, first: int) -> None:
+    """Put the chunk's prompt logprobs, which start at index `first` of the result's, into `update`."""
+    request = update.request
+    if result.prompt_logprobs is not None and len(chunk.scored_token_ids):
+        token_ids, alternatives = chunk.scored_token_ids.tolist(), request.sampling.prompt_logprobs or 0
+        update.prompt_logprobs = result.prompt_logprobs.entries(first, token_ids, alternatives)
+        update.prompt_logprobs_offset = chunk.first_scored + 1
+        request.pending_prompt_logprobs = request.pending_prompt_logprobs[len(token_ids) :]

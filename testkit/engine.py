@@ -9,13 +9,13 @@ from PIL.Image import fromarray
 
 from daybreak_core.architectures.mrope import ImageGrid
 from daybreak_core.architectures.registry import FAMILIES, load_image_processor, open_model
-from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
 from daybreak_engine.engine import EngineCore
 from daybreak_engine.runner.model_runner import load_runner
+from daybreak_engine.runner.persistent_batch import SequenceSpan
 from daybreak_engine.runner.vision_encoder import load_encoder
 from daybreak_engine.scheduler.request import EngineCoreRequest, ImageInput
-from daybreak_engine.scheduler.step import ImageEmbeddings, ScheduledRequest
+from daybreak_engine.scheduler.step import ImageEmbeddings
 from kvstore.keys import ImageSpan
 from testkit.checkpoints import QWEN35
 
@@ -58,8 +58,9 @@ def make_engine(folder, max_num_batched_tokens=512, pages=None, **options):
     return EngineCore(
         runner,
         speculation=options.get("speculative_config"),
+        async_scheduling=options.get("async_scheduling"),
         max_model_len=4096,
-        max_num_seqs=64,
+        max_num_seqs=options.get("max_num_seqs", 64),
         max_num_batched_tokens=max_num_batched_tokens,
     )
 
@@ -71,15 +72,13 @@ def all_logits(runner, tokens, chunk_size=512, images=(), first=0, grids=()):
     """
     tokens, rows = np.array(tokens, np.int32), []
     pages = np.arange(-(-len(tokens) // runner.page_tokens), dtype=np.int32)[::-1]
-    slot = 1 if runner.num_slots else None
+    slot = 1 if runner.num_slots else 0
     if slot and not first:
         runner.kv.clear_slot(slot)
     for start in range(first, len(tokens), chunk_size):
-        end = min(start + chunk_size, len(tokens))
-        place = tokens, len(tokens), start, end, pages, slot
-        chunk = ScheduledRequest(*place, SamplingParams(1), end == len(tokens), True, images, grids)
-        rows += [torch.tensor(row) for row in runner.logits([chunk])]
-    return torch.stack(rows)
+        span = SequenceSpan(tokens[start : start + chunk_size], start, pages, slot, images, grids)
+        rows.append(runner.logits([span]))
+    return torch.cat(rows)
 
 
 def random_tokens(count, seed=0):

@@ -31,14 +31,13 @@ from tokenizers import Tokenizer
 from daybreak_cli.tools.eval.perplexity import cut_windows, first_scored
 from daybreak_core.architectures.registry import open_model
 from daybreak_core.host.private_files import make_private_folder
-from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
 from daybreak_core.settings.serialization import decode_settings, encode_settings
 from daybreak_core.text import read_text
 from daybreak_engine.distributed.parallel_config import ParallelConfig
 from daybreak_engine.executor.shard import Shard
 from daybreak_engine.runner.model_runner import ModelRunner, load_runner
-from daybreak_engine.scheduler.step import ScheduledRequest
+from daybreak_engine.runner.persistent_batch import SequenceSpan
 from kvstore.keys import BLOCK_TOKENS
 from quant.pack_file import map_pack, write_pack
 from testkit.parallel import parallel_sizes
@@ -70,10 +69,7 @@ def served_logprobs(runner: ModelRunner, windows: torch.Tensor) -> torch.Tensor:
     for window in windows.int().numpy():
         if runner.num_slots:
             runner.kv.clear_slot(0)
-        chunk = ScheduledRequest(
-            window, WINDOW, 0, WINDOW, pages, 0, SamplingParams(0), sample=False, needs_prompt_logprobs=True
-        )
-        rows += [torch.tensor(row) for row in runner.logits([chunk])][FIRST_SCORED:]
+        rows += runner.logits([SequenceSpan(window, 0, pages)])[FIRST_SCORED:-1]
     return torch.stack(rows).log_softmax(-1) if rows else torch.empty(0)
 
 

@@ -34,6 +34,11 @@ class Flag:
         return "MODEL" if self.name == "model" else "--" + self.name.replace("_", "-")
 
     @property
+    def negation(self) -> str:
+        """Return the --no-... spelling of a switch that may be on by default, or else an empty string."""
+        return "--no-" + self.spelling[2:] if self.kind is bool and self.default_text else ""
+
+    @property
     def variable(self) -> str:
         """Return the name of the environment variable that sets the flag."""
         return "DAYBREAK_" + self.name.upper()

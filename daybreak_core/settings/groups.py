@@ -124,6 +124,9 @@ class EngineSettings:
         None, "[End a worker](reliability.md#hung-steps) whose step stalls this long.",
         WORKERS, metavar="SECONDS", default_text="`60` on CPU, else `300`")
     enforce_eager: bool = flag(False, "Disable graph capture and replay.", ENGINES)
+    async_scheduling: bool | None = flag(
+        None, "[Start each step](parallelism.md#asynchronous-scheduling) before the previous one has ended. "
+        "`--no-async-scheduling` turns it off.", ENGINES, default_text="on for accelerators")
     speculative_config: SpeculativeConfig | None = flag(
         None, """[Speculative decoding](#speculation): `'{"method": "ngram"}'`.""",
         (*LAUNCHER, "decode"), metavar="JSON")

@@ -4,20 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.layers import Gating
-from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.backends import Backend
 from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.layers.context import Residual
 from daybreak_engine.layers.parameters import Array, Matrix, WeightScope
 from daybreak_engine.models import build_network
-from daybreak_engine.runner.input_buffers import InputBuffers
-from daybreak_engine.scheduler.step import ScheduledRequest
+from daybreak_engine.runner.persistent_batch import PersistentBatch, SequenceSpan, StepShape, step_of
 from daybreak_engine.weights.sources import CheckpointReader
 
 Tokens = Sequence[Sequence[int]]
@@ -119,16 +116,18 @@ class LayerwiseModel:
             for each in layout.slots
             if each.name.startswith(f"{layer}.")
         }
-        chunks = []
-        for slot, (tokens, count, end) in enumerate(zip(sequences, counts, accumulate(counts), strict=True)):
-            ids, pages = np.array(tokens, np.int32), np.arange(end - count, end, dtype=np.int32)
-            chunks.append(
-                ScheduledRequest(ids, len(ids), 0, len(ids), pages, slot, SamplingParams(0), sample=False)
-            )
-        rows = sum(map(len, sequences))
-        inputs = InputBuffers(rows, len(sequences), max(counts), state, self.ops.device, is_host=True)
-        inputs.fill(chunks)
-        return inputs.batch(rows, len(sequences))
+        step = step_of(
+            [
+                SequenceSpan(tokens, 0, range(end - count, end), slot)
+                for slot, (tokens, count, end) in enumerate(
+                    zip(sequences, counts, accumulate(counts), strict=True)
+                )
+            ]
+        )
+        shape = StepShape.of(step)
+        inputs = PersistentBatch(shape.tokens, shape.sequences, max(counts), state, self.ops.staging)
+        inputs.fill(step)
+        return inputs.forward_batch(shape)
 
 
 def divergences(exact: Tensor, logits: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from daybreak_engine.executor.rank_socket import Message
@@ -24,13 +25,14 @@ class Lockstep:
 
     Under expert parallelism, each replica's step needs the MoE experts on the other replicas' ranks. So all
     ranks take part in every round. The ranks of a replica that has no step only compute their experts for the
-    other replicas' tokens.
+    other replicas' tokens. Up to `max_rounds` rounds are in flight.
     """
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, max_rounds: int) -> None:
         self._world, self._changed = world, threading.Condition()
         self._entries: dict[int, _Entry] = {}
-        self._in_flight: deque[list[Future[Message]]] = deque(maxlen=world.config.pp_size)
+        self._max_rounds = max_rounds
+        self._in_flight: deque[list[Future[Message]]] = deque(maxlen=self._max_rounds)
         # The replicas that had a step in each recent round.
         self._recent_replicas: deque[set[int]] = deque(maxlen=2)
 
@@ -52,9 +54,16 @@ class Lockstep:
                     self._start()
             return entry.future
 
+    def between_rounds(self) -> AbstractContextManager[object]:
+        """Return a context in which no round starts, for sending a replica's ranks any other collective work.
+
+        All the ranks then get that work in the same order relative to the rounds, and so cannot deadlock.
+        """
+        return self._changed
+
     def _has_room(self) -> bool:
         rounds = self._in_flight
-        return len(rounds) < self._world.config.pp_size or all(future.done() for future in rounds[0])
+        return len(rounds) < self._max_rounds or all(future.done() for future in rounds[0])
 
     def _has_everyone(self) -> bool:
         return all(replicas <= self._entries.keys() for replicas in self._recent_replicas)

@@ -14,8 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import count
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
@@ -32,7 +31,9 @@ from daybreak_engine.executor.rank_socket import (
     RankSocket,
     RankSocketError,
     handshake_settings,
+    struct_of,
 )
+from daybreak_engine.scheduler.step import RunnerOutput, SchedulerOutput
 from daybreak_engine.watchdog import Watchdog, kernel_progress, step_timeout
 
 if TYPE_CHECKING:
@@ -47,7 +48,8 @@ class Rank:
     """Executes the worker's commands on one shard of the model.
 
     The main thread runs steps and KV writes in the order of their arrival. A listener thread receives all
-    messages, and a reader thread serves KV reads.
+    messages, and a reader thread serves KV reads. On an accelerator the main thread only enqueues a step, and
+    another thread waits for the step's end and replies, so that the next step can be enqueued meanwhile.
     """
 
     def __init__(self, connection: RankSocket) -> None:
@@ -57,8 +59,9 @@ class Rank:
         self._reader = ThreadPoolExecutor(1)
         self._last_write = threading.Event()
         self._last_write.set()
-        self._bitmasks: dict[int, Future[object]] = {}
-        self._bitmask_numbers = count()
+        self._replier = ThreadPoolExecutor(1)
+        # The latest step's command, and the function that waits for that step's output.
+        self._step: tuple[Message, Callable[[], RunnerOutput]] | None = None
 
     def serve(self, settings: Settings, rank: int) -> None:
         """Send the handshake to the worker, load this rank's shard, and execute commands for ever."""
@@ -82,15 +85,36 @@ class Rank:
                 command["done"].set()
                 continue
             if command["do"] == "step":
-                self._reply(command, {"results": shard.step(command["requests"])})
-            shard.assist()
+                step = struct_of(command.pop("step"), SchedulerOutput)
+                self._step = command, shard.runner.start(step)
+                if not step.masked_samples:
+                    self._report_step(shard)
+                shard.assist()
+            elif command["do"] == "sample":
+                shard.runner.sample(command["bitmask"])
+                self._report_step(shard)
+            else:
+                shard.assist()
+
+    def _report_step(self, shard: "Shard") -> None:
+        """Reply with the latest step's output once it has ended, if this is the rank that does so."""
+        assert self._step is not None
+        command, wait = self._step
+
+        def reply() -> None:
+            self._reply(command, {"output": wait()})
+
+        if shard.reports_outputs and shard.runner.is_asynchronous:
+            self._replier.submit(_or_exit, reply)
+        elif shard.reports_outputs:
+            reply()
 
     def _listen(self) -> None:
         """Receive the worker's messages, and queue steps and KV cache writes for the main thread.
 
-        Pings, grammar bitmasks and KV cache reads are handled at once, even during a step. A KV cache read
-        waits only for the KV cache writes that arrived before it. The process exits if the worker says to
-        stop, or is silent for too long.
+        Pings and KV cache reads are handled at once, even during a step. A KV cache read waits only for the
+        KV cache writes that arrived before it. The process exits if the worker says to stop,
+        or is silent for too long.
         """
         timeout = None  # The worker sends nothing until every host has connected.
         while message := self._socket.receive(timeout):
@@ -102,12 +126,7 @@ class Rank:
                 _exit(message["reason"])
             elif message["do"].startswith("read"):
                 self._reader.submit(_or_exit, self._read, message, self._last_write)
-            elif message["do"] == "grammar_bitmask":
-                self._bitmasks.pop(message["number"]).set_result(message["rows"])
             else:
-                for scheduled in message.get("requests", ()):
-                    if scheduled["grammar_bitmask"]:
-                        scheduled["grammar_bitmask"] = self._bitmasks[next(self._bitmask_numbers)] = Future()
                 if message["do"] in WRITES:
                     self._last_write = message["done"] = threading.Event()
                 self._commands.put(message)

@@ -1,26 +1,29 @@
 """Implements the connection between a worker and one of its ranks, and its handshake.
 
-A message is a line of JSON, followed by the raw bytes of any numpy arrays in it.
+A message is a msgpack map. It may hold msgspec structs, and numpy arrays, which travel as their raw bytes.
 """
 
 import hashlib
-import json
 import socket
 import struct
 import threading
+from collections.abc import Mapping
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 
 from daybreak_core.settings import Settings
 
+T = TypeVar("T")
 Message = dict[str, Any]
 RankSocketError = (OSError, EOFError, AuthenticationError)
 
 # Raise it when a rank of an older version would misread a message or a collective.
-VERSION = 5
+VERSION = 6
+_ARRAY = 1  # The msgpack extension type of a numpy array.
 PING_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # After this long without a message, the other side counts as frozen or cut off.
 SILENCE_WHILE_LOADING_SECONDS = 120.0  # Importing or initializing a library may hold a rank's GIL for long.
@@ -92,33 +95,41 @@ class RankSocket:
             return  # The other side has already closed it.
 
 
+def _encode_value(value: object) -> object:
+    """Convert a value that msgpack has no type for.
+
+    An array becomes an extension: a 16-bit length, a header of that length with the dtype and the shape, and
+    the elements.
+    """
+    if isinstance(value, np.ndarray):
+        header = msgspec.msgpack.encode((value.dtype.str, value.shape))
+        return msgspec.msgpack.Ext(_ARRAY, b"".join([len(header).to_bytes(2), header, value.tobytes()]))
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    raise TypeError(f"A message cannot hold a {type(value).__name__}.")
+
+
+def _decode_array(_: int, data: memoryview) -> object:
+    start = 2 + int.from_bytes(data[:2])
+    dtype, shape = msgspec.msgpack.decode(data[2:start])
+    return np.frombuffer(data[start:], dtype).reshape(shape).copy()  # The copy is aligned, and writable.
+
+
 def encode(message: Message) -> bytes:
-    """Serialize a message as JSON, followed by its arrays, each aligned to 8 bytes."""
-    arrays: list[bytes] = []
-    offsets: dict[int, int] = {}  # Keyed by identity, so an array that many requests share is sent once.
-
-    def set_aside(array: np.ndarray[Any, Any]) -> Message:
-        if id(array) not in offsets:
-            offsets[id(array)] = sum(map(len, arrays))
-            arrays.append(array.tobytes() + bytes(-array.nbytes % 8))
-        return {"$array": [array.dtype.str, array.shape, offsets[id(array)]]}
-
-    head = json.dumps(message, default=set_aside).encode()
-    return b"".join([head, b" " * (-(len(head) + 1) % 8), b"\n", *arrays])
+    return msgspec.msgpack.encode(message, enc_hook=_encode_value)
 
 
 def decode(data: bytes) -> Message:
-    """Deserialize a message that `encode` serialized. Its numpy arrays are read-only views of `data`."""
-    start = data.index(b"\n") + 1
-
-    def fetch(value: Message) -> Any:
-        if "$array" not in value:
-            return value
-        dtype, shape, offset = value["$array"]
-        return np.frombuffer(data, dtype, int(np.prod(shape)), start + offset).reshape(shape)
-
-    message: Message = json.loads(data[:start], object_hook=fetch)
+    """Deserialize a message that `encode` serialized. Its structs come back as dicts: see `struct_of`."""
+    message: Message = msgspec.msgpack.decode(data, ext_hook=_decode_array)
     return message
+
+
+def struct_of(value: object, kind: type[T]) -> T:
+    """Convert a value of a decoded message back to the struct of type `kind` that it was sent as."""
+    return msgspec.convert(value, kind, dec_hook=lambda _, array: array)
 
 
 def handshake_settings(settings: Settings) -> Message:
@@ -127,7 +138,9 @@ def handshake_settings(settings: Settings) -> Message:
     Each key is the name that an error message uses for the value, such as "--tensor-parallel-size".
     """
     flags = {"--" + name.replace("_", "-"): getattr(settings, name) for name in _SHARED_SETTINGS}
-    return {"the protocol version": VERSION} | flags
+    # The ranks capture their graphs together, and the shapes with drafts depend on this.
+    drafts = settings.speculative_config.num_speculative_tokens if settings.speculative_config else 0
+    return {"the protocol version": VERSION} | flags | {"num_speculative_tokens": drafts}
 
 
 def describe_mismatch(own: Message, other: Message) -> str | None:

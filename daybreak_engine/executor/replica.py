@@ -2,23 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from functools import partial
-from itertools import count
+from contextlib import nullcontext
 
 import numpy as np
+from msgspec.structs import replace
 
 from daybreak_core.settings import Settings
-from daybreak_engine.executor import step_messages as steps
 from daybreak_engine.executor.lockstep import Lockstep
-from daybreak_engine.executor.rank_socket import Message, encode
+from daybreak_engine.executor.rank_socket import Message, encode, struct_of
 from daybreak_engine.executor.replica_kv import ReplicaKV
 from daybreak_engine.executor.world import World
 from daybreak_engine.scheduler.step import (
     GrammarBitmask,
+    ImageEmbeddings,
     RunnerLost,
     RunnerOutput,
     RunnerUsage,
-    ScheduledRequest,
+    SchedulerOutput,
+    max_steps_in_flight,
 )
 from kvstore.keys import BLOCK_TOKENS
 
@@ -29,14 +30,15 @@ class ReplicaRunner:
     def __init__(self, world: World, replica: int, lockstep: Lockstep | None) -> None:
         self.world, self._replica, self._lockstep, config = world, replica, lockstep, world.config
         self._ranks = config.groups(lambda coordinates: coordinates.replica)[replica]
-        self._sampler = self._ranks[-config.tp_size]
-        self._bitmask_numbers = count()
+        # Every rank of the last pipeline stage samples the same tokens, and the first of them reports them.
+        self._first_stage, self._last_stage = self._ranks[: config.tp_size], self._ranks[-config.tp_size :]
         info = [world.info[rank] for rank in self._ranks]
         first = info[0]
         self.fingerprint = bytes.fromhex(first["fingerprint"])
         self.device: str = first["device"].partition(":")[0]
         self.backend: str = first["backend"]
         self.fallbacks: Sequence[str] = list(dict.fromkeys(name for f in info for name in f["fallbacks"]))
+        self.is_asynchronous: bool = first["is_asynchronous"]
         self.page_tokens: int = first["page_tokens"]
         self.num_pages: int = min(f["num_pages"] for f in info)
         self.num_slots: int = min((f["num_slots"] for f in info if f["slot_spans"]), default=0)
@@ -68,67 +70,46 @@ class ReplicaRunner:
             np.concatenate([stage.expert_tokens for stage in stages]),
         )
 
-    def start(self, scheduled_requests: Sequence[ScheduledRequest]) -> Callable[[], list[RunnerOutput]]:
-        """Send a step to the ranks, and return a function that waits for its outputs.
+    def start(self, step: SchedulerOutput) -> Callable[[], RunnerOutput]:
+        """Send a step to the ranks, and return a function that waits for its output.
 
-        In a pipeline, long prefill chunks are split into microbatches, so that the stages overlap. With
-        expert parallelism across replicas, this call blocks until the step's round starts (see `Lockstep`).
+        With expert parallelism across replicas, this call blocks until the step's round starts (see
+        `Lockstep`).
         """
-        microbatches = [
-            steps.split_into_microbatches(scheduled, self.depth) for scheduled in scheduled_requests
-        ]
-        futures = []
-        for turn in range(max(map(len, microbatches))):
-            send = partial(self._send_step, [each[turn] for each in microbatches if turn < len(each)])
-            futures.append(self._lockstep.enter(self._replica, send) if self._lockstep else send())
+        # All the ranks get the same bytes, and each knows whether it is the one to reply.
+        number, reply = self.world.expect_reply()
+        data = later_stages = encode({"do": "step", "id": number, "step": step})
+        if self.depth > 1 and any(chunk.images for chunk in step.chunks):
+            later_stages = encode({"do": "step", "id": number, "step": _without_embeddings(step)})
 
-        def results() -> list[RunnerOutput]:
-            turns = [map(steps.read_result, future.result()["results"]) for future in futures]
-            return [
-                steps.merge_microbatches([next(turn) for turn in turns[: len(each)]]) for each in microbatches
-            ]
+        def send() -> Future[Message]:
+            for rank in self._ranks:
+                self.world.tell(rank, data if rank in self._first_stage else later_stages)
+            return reply
 
-        return results
+        if self._lockstep:
+            self._lockstep.enter(self._replica, send)
+        else:
+            send()
+        return lambda: struct_of(reply.result()["output"], RunnerOutput)
 
-    def _send_step(self, scheduled_requests: Sequence[ScheduledRequest]) -> Future[Message]:
-        """Send one microbatch to every rank, and return the future of the sampling rank's reply.
+    def sample(self, bitmask: GrammarBitmask) -> None:
+        data = encode({"do": "sample", "bitmask": bitmask})
+        with self._lockstep.between_rounds() if self._lockstep else nullcontext():
+            for rank in self._last_stage:
+                self.world.tell(rank, data)
 
-        Only the first pipeline stage gets image embeddings, and only the sampling rank gets what sampling
-        needs.
-        """
 
-        def message(embeds: bool, samples: bool) -> Message:
-            return {
-                "do": "step",
-                "requests": [
-                    steps.write_scheduled_request(c, embeds=embeds, samples=samples)
-                    for c in scheduled_requests
-                ],
-            }
+def _without_embeddings(step: SchedulerOutput) -> SchedulerOutput:
+    """Return `step` for a later pipeline stage, which needs to know only that there are images.
 
-        tensor = self.world.config.tp_size
-        for embeds, ranks in ((True, self._ranks[:tensor]), (False, self._ranks[tensor:])):
-            if others := [rank for rank in ranks if rank != self._sampler]:
-                data = encode(message(embeds, False))
-                for rank in others:
-                    self.world.tell(rank, data)
-        results = self.world.ask(self._sampler, message(self.depth == 1, True))
-        for scheduled in scheduled_requests:
-            if scheduled.grammar_bitmask:
-                scheduled.grammar_bitmask.add_done_callback(
-                    partial(self._send_bitmask, next(self._bitmask_numbers))
-                )
-        return results
-
-    def _send_bitmask(self, number: int, grammar_bitmask: Future[GrammarBitmask]) -> None:
-        """Send a request's finished grammar bitmask to the rank that samples.
-
-        `number` identifies the request: the worker and the rank both count the requests that need a bitmask,
-        in the order of the step messages. If computing the bitmask failed, an empty one is sent, so that the
-        rank does not wait for ever.
-        """
-        rows = np.empty((0, 0), np.uint8) if grammar_bitmask.exception() else grammar_bitmask.result()
-        self.world.tell(self._sampler, {"do": "grammar_bitmask", "number": number, "rows": rows})
+    A step with images is never padded, and all stages must agree on that.
+    """
+    chunks = [
+        replace(chunk, images=[ImageEmbeddings(each.positions, each.rows[:, :0]) for each in chunk.images])
+        for chunk in step.chunks
+    ]
+    return replace(step, chunks=chunks)
 
 
 def start_replicas(settings: Settings, on_lost: Callable[[RunnerLost], object]) -> list[ReplicaRunner]:
@@ -138,5 +119,8 @@ def start_replicas(settings: Settings, on_lost: Callable[[RunnerLost], object]) 
     raises SetupError instead.
     """
     world = World(settings, on_lost)
-    lockstep = Lockstep(world) if world.config.exchanges_tokens else None
+    rounds = max_steps_in_flight(
+        world.config.pp_size, world.info[0]["is_asynchronous"], settings.async_scheduling
+    )
+    lockstep = Lockstep(world, rounds) if world.config.exchanges_tokens else None
     return [ReplicaRunner(world, replica, lockstep) for replica in range(world.config.dp_size)]

@@ -12,7 +12,6 @@ from daybreak_engine.distributed.parallel_config import ParallelConfig
 from daybreak_engine.distributed.placement import Placement
 from daybreak_engine.distributed.size_checks import check_parallel_sizes
 from daybreak_engine.executor.rank_socket import Message
-from daybreak_engine.executor.step_messages import read_scheduled_request, write_result
 from daybreak_engine.kv_cache.pools import slot_bytes, token_bytes
 from daybreak_engine.layers.parameters import WeightScope
 from daybreak_engine.runner.model_runner import ModelRunner
@@ -55,6 +54,8 @@ class Shard:
         # An expert exchange learns its token counts only as it runs, so its steps cannot be captured.
         eager = settings.enforce_eager or config.exchanges_tokens
         self.runner = ModelRunner(self._loaded, replace(settings, enforce_eager=eager), self._model)
+        self.runner.capture_graphs()
+        self.reports_outputs = self._loaded.placement.samples
 
     @property
     def waited(self) -> float:
@@ -76,7 +77,7 @@ class Shard:
         """Return this rank's device, model fingerprint and KV cache layout, as a message for the worker."""
         runner, state = self.runner, self._loaded.state
         whole = self._loaded.numerics.stored(self._model.architecture.state)
-        names = ("device", "backend", "fallbacks", "page_tokens", "num_pages", "num_slots")
+        names = ("device", "backend", "fallbacks", "page_tokens", "num_pages", "num_slots", "is_asynchronous")
         return {name: getattr(runner, name) for name in names} | {
             "fingerprint": runner.fingerprint.hex(),
             "token_bytes": token_bytes(whole, self._loaded.numerics.kv_dtype),
@@ -84,20 +85,6 @@ class Shard:
             "block_spans": state.block_spans,
             "slot_spans": state.slot_spans,
         }
-
-    def step(self, messages: list[Message]) -> list[Message]:
-        """Run one step on this rank. `messages` are the step's encoded `ScheduledRequest`s.
-
-        The rank that samples returns one encoded `RunnerOutput` for each request. Other ranks return an empty
-        list.
-        """
-        scheduled_requests = list(map(read_scheduled_request, messages))
-        if self._loaded.placement.samples:
-            return list(map(write_result, self.runner.run(scheduled_requests)))
-        # Computing logits is a collective, so this rank must take part.
-        for _ in self.runner.logits(scheduled_requests):
-            pass
-        return []
 
     def assist(self) -> None:
         """Run this rank's MoE experts on other data-parallel replicas' tokens, until their steps have ended.

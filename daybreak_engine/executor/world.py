@@ -88,13 +88,18 @@ class World:
         Raise RunnerLost if any rank has died or stopped answering, or if `close` was called. If that happens
         before the reply arrives, the future fails with RunnerLost.
         """
+        number, future = self.expect_reply()
+        self.tell(rank, message | {"id": number})
+        return future
+
+    def expect_reply(self) -> tuple[int, Future[Message]]:
+        """Return an "id" for a command that the caller will send, and the future of its reply, like `ask`."""
         future: Future[Message] = Future()
         with self._lock:
             if self._lost:
                 raise self._lost
             self._asked[number := next(self._ids)] = future
-        self.tell(rank, message | {"id": number})
-        return future
+        return number, future
 
     def close(self, reason: str = "The worker has stopped.") -> RunnerLost | None:
         """Stop every rank, and fail the futures of all unanswered commands with `RunnerLost(reason)`.

@@ -4,17 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from daybreak_core.architectures.state import SCALES, PagedState, SlotState, StateLayout
-from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.backends.reference import Backend, PackedMatrices
 from daybreak_engine.numerics import Numerics
-from daybreak_engine.runner.input_buffers import InputBuffers
-from daybreak_engine.scheduler.step import ScheduledRequest
+from daybreak_engine.runner.persistent_batch import PersistentBatch, SequenceSpan, StepShape, step_of
 from quant.formats import mxfp4
 from quant.rtn import quantize
 from quant.schemes import GROUP_SIZE, Precision, QuantizedMatrix, WeightFormat, format_for
@@ -107,7 +104,7 @@ class Inputs:
                 scales.copy_((self.normal(*scales.shape).abs() + 0.5) / 64)
         self._tables = self._randn(sequences * longest).argsort().int().view(sequences, longest).numpy()
         rows = sum(map(len, self.spans))
-        self._step = InputBuffers(rows, sequences, longest, tensors, ops.device, ops.accelerator is None)
+        self._step = PersistentBatch(rows, sequences, longest, tensors, ops.staging)
         return self.refill(self.spans)
 
     def refill(self, spans: Sequence[range]) -> ForwardBatch:
@@ -115,16 +112,14 @@ class Inputs:
 
         The tensors are overwritten in place, as the model runner does between steps.
         """
-        ids = np.zeros(max(span.stop for span in spans), np.int32)
-        self._step.fill(
+        step = step_of(
             [
-                ScheduledRequest(
-                    ids, 0, span.start, span.stop, pages, len(spans) - n, SamplingParams(0), sample=False
-                )
+                SequenceSpan([0] * len(span), span.start, pages, len(spans) - n)
                 for n, (span, pages) in enumerate(zip(spans, self._tables, strict=True))
             ]
         )
-        return self._step.batch(sum(map(len, spans)), len(spans))
+        self._step.fill(step)
+        return self._step.forward_batch(StepShape.of(step))
 
     def _randn(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator)

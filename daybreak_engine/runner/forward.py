@@ -1,8 +1,8 @@
 """Runs a model's forward pass on one rank, and moves activations between pipeline stages."""
 
-from collections.abc import Sequence
-
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from daybreak_engine.backends import Backend
@@ -26,7 +26,7 @@ class PipelineStage:
         self._received_widths: list[int] = []
         self._has_sent_widths = False
 
-    def forward(self, batch: ForwardBatch, output_rows: Sequence[int] | None = None) -> Tensor:
+    def forward(self, batch: ForwardBatch, output_rows: NDArray[np.int32] | None = None) -> Tensor:
         """Run this stage's layers on the batch. On the last stage, return the final hidden states.
 
         `output_rows` lists the batch indices, in ascending order, of the tokens whose hidden states are
@@ -35,7 +35,7 @@ class PipelineStage:
         """
         num_rows, indices = len(batch.tokens), None
         if self.is_last and output_rows is not None and len(output_rows) < num_rows:
-            indices = torch.tensor(output_rows, dtype=torch.int32, device=self._ops.device)
+            indices = self._ops.staging.upload(output_rows)
         received = None if self._placement.is_first else self._receive(num_rows)
         output = self._network.forward(batch, received, indices)
         return self._send(output) if isinstance(output, IntermediateTensors) else output

@@ -1,15 +1,20 @@
-"""Runs one step of a model on one device: prepare the inputs, run the forward pass, and sample.
+"""Runs the steps of a model on one device: update the persistent batch, run the forward pass, and sample.
 
-A step that samples at each of its tokens, such as a decode step, is captured as a graph the first time that
-its shape occurs, and replayed afterwards. Steps with prefill chunks or images, large steps with draft tokens,
-and all steps under --enforce-eager run eagerly.
+A step is only enqueued on an accelerator. Its one host wait is for the download of the sampled token ids.
+
+A step that samples after each of its tokens, such as a decode step, replays two graphs: the forward pass, and
+the LM head with the sampling. An accelerator's graphs are captured at start-up. The CPU's cost no more than
+an eager step, and are captured when their shape first occurs. Steps with prefill chunks or images, large
+steps with draft tokens, and all steps under --enforce-eager run eagerly, as does sampling under a grammar.
 
 `scheduler.step.Runner` documents the interface.
 """
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+import logging
+import time
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -17,9 +22,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from daybreak_core.architectures.description import Model
-from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
 from daybreak_core.telemetry.metrics import peak_memory_bytes
+from daybreak_engine.backends.sampling_inputs import (
+    TOP_LOGPROBS,
+    TOP_TOKEN_IDS,
+    SamplingBatch,
+    SamplingOptions,
+)
 from daybreak_engine.kv_cache.capacity import addressable_pages, plan_capacity
 from daybreak_engine.kv_cache.device_pools import DevicePools
 from daybreak_engine.kv_cache.mapped_pools import mapped_token_bytes
@@ -27,18 +37,47 @@ from daybreak_engine.kv_cache.memory_claims import MemoryClaims
 from daybreak_engine.kv_cache.pools import slot_bytes, token_bytes
 from daybreak_engine.layers.expert_load import ExpertLoad
 from daybreak_engine.runner.forward import PipelineStage
-from daybreak_engine.runner.input_buffers import InputBuffers
-from daybreak_engine.runner.sampler import Logits, logprobs_of, sample
-from daybreak_engine.scheduler.step import RunnerOutput, RunnerUsage, ScheduledRequest
+from daybreak_engine.runner.persistent_batch import PersistentBatch, SequenceSpan, StepShape, step_of
+from daybreak_engine.runner.sampler import PROMPT_LOGPROB_POSITIONS, Sampler, SamplerOutput
+from daybreak_engine.runner.step_shapes import draft_shapes, is_worth_a_graph, padded_sizes, profile_run_steps
+from daybreak_engine.scheduler.step import (
+    Chunk,
+    GrammarBitmask,
+    Int32s,
+    LogprobsColumns,
+    RunnerOutput,
+    RunnerUsage,
+    SchedulerOutput,
+)
+from daybreak_engine.staging import Download
 from daybreak_engine.weights.loader import LoadedModel, load_model
 from kvstore.keys import BLOCK_TOKENS
 
-# Prompt logprobs need the logits of every position. They are computed this many rows at a time.
-LOGIT_ROWS = 64
-# A step with draft tokens is captured only up to this many requests. Such steps come in many shapes, and
-# Python's overhead matters less as they grow.
-MAX_CAPTURED_DRAFT_REQUESTS = 4
-PADDING_MULTIPLE = 8
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _StartedStep:
+    """Holds what a step's sampling needs from its forward pass, and then the download of its results."""
+
+    samples: int  # Without the padding.
+    has_drafts: bool
+    masked_samples: Sequence[int]
+    hidden: Tensor  # The final hidden states to sample from, with any padding.
+    is_replayed: bool  # Whether `hidden` is the buffer that the graphs use.
+    results: dict[str, Tensor]  # By their names in `RunnerOutput`.
+    download: Download | None = None
+
+    def wait(self) -> RunnerOutput:
+        assert self.download is not None, "The step's sampling still waits for its bitmask"
+        arrays, output = dict(zip(self.results, self.download.result(), strict=True)), RunnerOutput()
+        if "token_ids" in arrays:
+            output.token_ids = arrays["token_ids"][: self.samples]
+        if "logprobs" in arrays:
+            output.logprobs = _columns(arrays["logprobs"][: self.samples])
+        if "prompt_logprobs" in arrays:
+            output.prompt_logprobs = _columns(arrays["prompt_logprobs"])
+        return output
 
 
 class ModelRunner:
@@ -66,26 +105,39 @@ class ModelRunner:
         self.state_checkpoint_bytes = slot_bytes(layout)
         longest = -(-model.max_model_len // self.page_tokens)
         max_rows, sequences = settings.max_num_batched_tokens, settings.max_num_seqs
-        self._max_padded_size = min(max_rows, sequences)
-        self._logits = torch.empty(
-            max(sequences, LOGIT_ROWS), model.architecture.vocab_size, device=ops.device
+        self.is_asynchronous = ops.accelerator is not None
+        speculation = settings.speculative_config
+        max_drafts = speculation.num_speculative_tokens if speculation else 0
+        self._max_samples = min(max_rows, sequences * (1 + max_drafts))
+        self._padded_sizes = padded_sizes(min(max_rows, sequences)) if ops.pads_steps else []
+        self._draft_shapes = draft_shapes(min(max_rows, model.max_model_len), sequences, max_drafts)
+        self._vocab_size = model.architecture.vocab_size
+        self._hidden = torch.empty(max_rows, model.architecture.hidden_size, device=ops.device)
+        self._sampler = (
+            Sampler(ops, loaded.network.head, sequences, max_rows) if self._network.is_last else None
         )
+        self._row_options = np.zeros(sequences + 1, np.int32)  # Each row's `SamplingOptions`.
         self._experts = ExpertLoad(ops, loaded.routers, max_rows)
-        self._decode_steps: dict[tuple[int, int], Callable[[], None]] = {}
+        self._may_capture = not self._eager and not self.is_asynchronous
+        self._forward_graphs: dict[StepShape, Callable[[], None]] = {}
+        self._sampling_graphs: dict[tuple[int, int], tuple[Callable[[], None], SamplerOutput]] = {}
+        self._latest: _StartedStep | None = None
 
         def allocate(pages: int, slots: int) -> None:
             self.num_pages, self.num_slots = pages, slots
             # One extra page and slot absorb the writes of padding, and of tokens whose KV other ranks hold.
             spare = int(ops.pads_steps or context_ranks > 1)
             self.kv = self._pools = ops.pools(layout, dtype, pages + spare, slots + spare)
-            state, is_host, mrope = self._pools.tensors, ops.accelerator is None, model.architecture.mrope
-            self._inputs = InputBuffers(max_rows, sequences, longest, state, ops.device, is_host, mrope)
+            state, mrope = self._pools.tensors, model.architecture.mrope
+            self._batch = PersistentBatch(
+                max_rows, sequences, longest, state, ops.staging, mrope, (pages, slots)
+            )
 
         memory, page_bytes = None, ops.page_tokens * token_bytes(layout, dtype)
         if ops.accelerator:
             steps = profile_run_steps(max_rows, sequences, model.max_model_len, self.page_tokens)
             allocate(-(-max(spans[-1].stop for spans in steps) // self.page_tokens), 1)
-            memory = ops.accelerator.measure(lambda: self._profile_run(steps))
+            memory = ops.accelerator.measure(lambda: self._profile_run(steps, longest))
             if isinstance(self._pools, DevicePools):
                 page_bytes += self._pools.extra_page_bytes
         in_file = ops.page_tokens * mapped_token_bytes(layout, dtype) if settings.latent_pool_dir else 0
@@ -111,209 +163,217 @@ class ModelRunner:
         device_bytes = self._ops.accelerator.peak_bytes if self._ops.accelerator else None
         return RunnerUsage(peak_memory_bytes(), device_bytes, self._experts.layers, self._experts.read())
 
-    def start(self, scheduled_requests: Sequence[ScheduledRequest]) -> Callable[[], list[RunnerOutput]]:
-        """Run the step to completion, and return a function that returns its outputs."""
-        outputs = self.run(scheduled_requests)
-        return lambda: outputs
+    def start(self, step: SchedulerOutput) -> Callable[[], RunnerOutput]:
+        """Enqueue a step, and return a function that waits for its output. Any thread may call that function.
 
-    def run(self, scheduled_requests: Sequence[ScheduledRequest]) -> list[RunnerOutput]:
-        """Run the forward pass, and return each request's sampled tokens and logprobs.
-
-        With several ranks, only the rank that samples may call this. The others call `logits`.
+        Every rank of a replica must start every step. Those of the last pipeline stage get equal outputs.
         """
-        logits = self.logits(scheduled_requests)
-        return [_sample_request(scheduled, logits) for scheduled in scheduled_requests]
-
-    def logits(self, scheduled_requests: Sequence[ScheduledRequest]) -> Iterator[Logits]:
-        """Run the forward pass, and return an iterator over logits vectors, as numpy arrays.
-
-        There is one vector for each position that is sampled or needs a prompt logprob, in batch order. A
-        vector is valid only until the iterator advances. The vectors may be computed lazily, by collectives,
-        so every rank must exhaust the iterator. It yields nothing on a rank that does not sample.
-        """
-        rows = sum(scheduled.end - scheduled.start for scheduled in scheduled_requests)
-        images = self._inputs.image_rows(scheduled_requests)
-        wanted = _rows_needing_logits(scheduled_requests)
-        self._experts.set_num_tokens(rows)
-        num_sampled = sum(
-            scheduled.num_draft_tokens + 1 for scheduled in scheduled_requests if scheduled.sample
-        )
-        is_capturable = rows == len(scheduled_requests) or (
-            len(scheduled_requests) <= MAX_CAPTURED_DRAFT_REQUESTS and rows <= LOGIT_ROWS
-        )
-        if rows == num_sampled == len(wanted) and is_capturable and images is None and not self._eager:
-            padding = self._padding(rows) if self._ops.pads_steps and rows == len(scheduled_requests) else []
-            self._inputs.fill([*scheduled_requests, *padding])
-            return self._copy_to_host(
-                self._run_captured(rows + len(padding), len(scheduled_requests) + len(padding))[:rows]
+        shape, results = StepShape.of(step), {}
+        if sampler := self._sampler:
+            for new in step.new_rows:
+                options = sampler.set_row(new.row, new.sampling, new.token_ids, new.prompt_length)
+                self._row_options[new.row] = options
+        sampled, scored = _output_indices(step) if shape.samples < shape.tokens else (None, [])
+        if scored:
+            needed = np.union1d(sampled or [], scored).astype(np.int32)
+            hidden, is_replayed = self._forward(step, shape, needed)
+            if sampler:
+                token_ids = np.concatenate([chunk.scored_token_ids for chunk in step.chunks])
+                results["prompt_logprobs"] = sampler.prompt_logprobs(
+                    self._take(hidden, needed.searchsorted(scored)), self._ops.staging.upload(token_ids)
+                )
+                hidden = self._take(hidden, needed.searchsorted(sampled)) if sampled else hidden[:0]
+        else:
+            hidden, is_replayed = self._forward(
+                step, shape, None if sampled is None else np.array(sampled, np.int32)
             )
-        self._inputs.fill(scheduled_requests)
-        hidden = self._network.forward(self._inputs.batch(rows, len(scheduled_requests), images), wanted)
-        self._experts.count()
-        # Finish all KV writes: once the step returns, other threads may copy its blocks.
-        if self._ops.accelerator:
-            self._ops.accelerator.synchronize()
-        return self._compute_logits(hidden)
+        has_drafts = any(chunk.num_samples > 1 for chunk in step.chunks)
+        started = _StartedStep(shape.samples, has_drafts, step.masked_samples, hidden, is_replayed, results)
+        self._latest = started
+        if not (sampler and step.masked_samples):
+            self.sample(None)
+        return started.wait
 
-    def _profile_run(self, steps: Sequence[Sequence[range]]) -> None:
+    def sample(self, bitmask: GrammarBitmask | None) -> None:
+        """Enqueue the sampling of the latest step, and the download of its results."""
+        step, self._latest = self._latest, None
+        assert step is not None
+        if self._sampler and step.samples:
+            options = int(np.bitwise_or.reduce(self._row_options[self._batch.sample_rows(step.samples)]))
+            variant, size, sampled = self._sampler.variant(options), len(step.hidden), None
+            if step.is_replayed and bitmask is None and not step.has_drafts:
+                sampled = self._replay_sampling(size, variant)
+            if sampled is None:
+                batch = self._batch.sampling_batch(
+                    size, variant, step.has_drafts, step.masked_samples, bitmask
+                )
+                sampled = self._sampler.sample(step.hidden, batch)
+            self._batch.keep_sampled_tokens(sampled.token_ids)
+            step.results["token_ids"] = sampled.token_ids
+            if options & SamplingOptions.LOGPROBS:
+                step.results["logprobs"] = sampled.logprobs
+        # Even with no results, the download's event tells when the step's KV has been written.
+        step.download = self._ops.staging.download(*step.results.values())
+
+    def logits(self, spans: Sequence[SequenceSpan], *, are_drafts: bool = False) -> Tensor:
+        """Run a forward pass, and return the logits after each token of `spans`, on the host.
+
+        This is for tools and tests, and no engine may be using the runner. It runs graphs where a served step
+        would, taking longer spans for prefill chunks unless `are_drafts`. With several ranks, all must call
+        this, and all but the one that reports samples get no rows.
+        """
+        step = step_of(spans)
+        shape = StepShape.of(step)
+        is_decode = are_drafts or shape.tokens == shape.sequences
+        hidden, _ = self._forward(step, shape._replace(samples=shape.tokens if is_decode else 0), None)
+        parts = hidden[: shape.tokens].split(PROMPT_LOGPROB_POSITIONS) if self._network.is_last else ()
+        logits = [self._network.compute_logits(part).to("cpu", torch.float32, copy=True) for part in parts]
+        return torch.cat(logits) if self._samples else torch.empty(0, self._vocab_size)
+
+    def capture_graphs(self) -> None:
+        """Capture all of an accelerator's graphs. Call this once, before any step, on every rank.
+
+        A capture waits for the device, so none happens later. The graphs' memory comes from the reserve that
+        the profile run measured. They share a pool, and so the largest are captured first.
+        """
+        accelerator = self._ops.accelerator
+        if self._eager or not accelerator:
+            return
+        started_at, held_bytes = time.monotonic(), accelerator.peak_bytes
+        self._may_capture = True
+        for size in reversed(self._padded_sizes):
+            self._batch.fill(SchedulerOutput(), padding=size)
+            self._replay_forward(StepShape(size, size, size))
+            for variant in self._ops.sampling_variants if self._sampler else ():
+                self._replay_sampling(size, variant)
+        for shape in reversed(self._draft_shapes):
+            token_ids = np.zeros(shape.tokens - shape.sequences + 1, np.int32)
+            chunk = Chunk(self._batch.padding_row, self._batch.spare_slot, 0, token_ids)
+            self._batch.fill(SchedulerOutput(chunks=[chunk]), padding=shape.sequences - 1)
+            self._replay_forward(shape)
+        self._may_capture = False
+        accelerator.synchronize()
+        log.info(
+            "Prepared graphs for %d shapes of decode step in %.1f s. Peak device memory grew by %d MiB.",
+            len(self._forward_graphs),
+            time.monotonic() - started_at,
+            (accelerator.peak_bytes - held_bytes) >> 20,
+        )
+
+    def _forward(self, step: SchedulerOutput, shape: StepShape, needed: Int32s | None) -> tuple[Tensor, bool]:
+        """Enqueue a step's forward pass. Return its final hidden states, and whether a graph computed them.
+
+        `needed` has the batch indices of the tokens whose hidden states to return, and None means all. A
+        graph's result may be followed by padding. Only the last pipeline stage's result has a meaning.
+        """
+        self._experts.set_num_tokens(shape.tokens)
+        images = self._batch.image_rows(step)
+        is_graph = shape.tokens == shape.samples and is_worth_a_graph(shape) and not (images or self._eager)
+        padding = self._padding(shape) if is_graph else 0
+        self._batch.fill(step, padding)
+        shape = shape.padded(padding)
+        if is_graph and self._replay_forward(shape):
+            return self._hidden[: shape.tokens], True
+        hidden = self._network.forward(self._batch.forward_batch(shape, images), needed)
+        self._experts.count()
+        return hidden, False
+
+    def _padding(self, shape: StepShape) -> int:
+        """Return how many dummy requests bring a decode step to the next size that has a graph."""
+        sizes = self._padded_sizes
+        if shape.tokens > shape.sequences or not sizes or shape.sequences > sizes[-1]:
+            return 0
+        return sizes[bisect_left(sizes, shape.sequences)] - shape.sequences
+
+    def _replay_forward(self, shape: StepShape) -> bool:
+        """Run the forward pass into `_hidden` as a graph. Return False, and do nothing, if there is none."""
+        if replay := self._forward_graphs.get(shape):
+            replay()
+        elif self._may_capture:
+            batch, out = self._batch.forward_batch(shape), self._hidden[: shape.tokens]
+            network, ops, experts = self._network, self._ops, self._experts
+
+            def forward() -> None:
+                hidden = network.forward(batch)
+                if network.is_last:
+                    ops.copy(hidden, out)
+                experts.count()
+
+            self._forward_graphs[shape] = ops.capture_graph(forward)
+        return shape in self._forward_graphs
+
+    def _replay_sampling(self, size: int, variant: SamplingOptions) -> SamplerOutput | None:
+        """Sample from the first `size` rows of `_hidden` as a graph. Return None if there is no graph."""
+        if graph := self._sampling_graphs.get((size, variant)):
+            replay, sampled = graph
+            replay()
+            return sampled
+        if not (self._may_capture and (sampler := self._sampler)):
+            return None
+        hidden, batch = self._hidden[:size], self._batch.sampling_batch(size, variant)
+        outputs: list[SamplerOutput] = []
+
+        def sample() -> None:
+            outputs[:] = [sampler.sample(hidden, batch)]
+
+        self._sampling_graphs[size, variant] = self._ops.capture_graph(sample), outputs[0]
+        return outputs[0]
+
+    def _take(self, hidden: Tensor, indices: NDArray[np.intp]) -> Tensor:
+        return self._ops.take_rows(hidden, self._ops.staging.upload(indices.astype(np.int32)))
+
+    def _profile_run(self, steps: Sequence[Sequence[range]], max_pages: int) -> None:
         """Run forward passes on dummy tokens, in the batch shapes that `profile_run_steps` returned.
 
         The caller measures their peak memory. They also reveal which operators fall back to the reference
-        backend.
+        backend. The largest sampling that the settings allow runs too, with every option.
         """
-        size, pages = self.page_tokens, np.arange(self.num_pages, dtype=np.int32)
-        tokens = np.arange(len(pages) * size, dtype=np.int32) % self._logits.shape[1]
+        size, pages, upload = self.page_tokens, range(self.num_pages), self._ops.staging.upload
         for spans in steps:
-            scheduled_requests = []
-            for span in spans:
-                page, start = divmod(span.start, size)
-                positions = range(start, start + len(span))
-                scheduled_requests.append(_dummy_request(tokens[page * size :], positions, pages[page:], 0))
-            self._inputs.fill(scheduled_requests)
-            rows = sum(map(len, spans))
-            hidden = self._network.forward(self._inputs.batch(rows, len(spans)))
-            if rows > len(spans):
-                list(self._compute_logits(hidden[:LOGIT_ROWS]))
-            elif self._network.is_last:  # A decode step computes all its logits at once.
-                self._network.compute_logits(hidden)
+            step = step_of(
+                [
+                    SequenceSpan(
+                        np.array(span) % self._vocab_size,
+                        span.start % size,
+                        pages[span.start // size :][:max_pages],
+                    )
+                    for span in spans
+                ]
+            )
+            self._batch.fill(step)
+            hidden = self._network.forward(self._batch.forward_batch(StepShape.of(step)))
             self._experts.count()
-
-    def _padding(self, sequences: int) -> list[ScheduledRequest]:
-        """Return dummy one-token requests that pad a decode step to 1, 2, 4 or a multiple of 8 requests.
-
-        Padding limits the number of graphs to capture, and stops at the largest batch that the settings
-        allow. `sequences` is the number of real requests. The dummies write their KV to a spare page, each at
-        a different position, because kernels may require distinct write addresses.
-        """
-        padded = sequences + -sequences % (
-            PADDING_MULTIPLE if sequences > 4 else 1 << (sequences - 1).bit_length()
-        )
-        tokens, page = np.zeros(PADDING_MULTIPLE, np.int32), np.array([self.num_pages], np.int32)
-        count = min(padded, self._max_padded_size) - sequences
-        return [_dummy_request(tokens, range(n, n + 1), page, self.num_slots) for n in range(count)]
-
-    def _run_captured(self, rows: int, sequences: int) -> Tensor:
-        """Run a decode step of `rows` tokens and `sequences` requests as a graph, and return the logits.
-
-        The inputs must already be in the input buffers. The first step of each shape is captured, and later
-        steps of that shape replay the graph.
-        """
-        out = self._logits[:rows]
-        if replay := self._decode_steps.get((rows, sequences)):
-            replay()
-        else:
-            network, batch = self._network, self._inputs.batch(rows, sequences)
-
-            def step() -> None:
-                hidden = network.forward(batch)
-                if network.is_last:
-                    self._ops.copy(network.compute_logits(hidden), out)
-                self._experts.count()
-
-            self._decode_steps[rows, sequences] = self._ops.capture_graph(step)
-        return out
-
-    def _compute_logits(self, hidden: Tensor) -> Iterator[Logits]:
-        """Yield each token's logits from the final hidden states, computing LOGIT_ROWS tokens at a time."""
-        for first in range(0, len(hidden) if self._network.is_last else 0, LOGIT_ROWS):
-            yield from self._copy_to_host(self._network.compute_logits(hidden[first : first + LOGIT_ROWS]))
-
-    def _copy_to_host(self, logits: Tensor) -> Iterator[Logits]:
-        """Wait for the device, copy `logits` to the host, and return an iterator over each token's logits.
-
-        On a rank that does not sample, the iterator is empty.
-        """
-        if not self._samples and self._ops.accelerator:
-            self._ops.accelerator.synchronize()
-        return iter(logits.cpu().numpy() if self._samples else ())
+            if self._sampler:
+                hidden, count = hidden[: self._max_samples], min(len(hidden), self._max_samples)
+                zeros = upload(np.zeros(count, np.int32))
+                bitmask = upload(np.full((1, -(-self._vocab_size // 8)), 0xFF, np.uint8))
+                rows = zeros + self._sampler.padding_row
+                self._sampler.sample(
+                    hidden, SamplingBatch(rows, zeros, bitmasks=bitmask, bitmask_indices=zeros)
+                )
+                self._sampler.prompt_logprobs(hidden, zeros)
 
 
-def _dummy_request(
-    tokens: NDArray[np.int32], positions: range, pages: NDArray[np.int32], slot: int
-) -> ScheduledRequest:
-    return ScheduledRequest(
-        tokens, 0, positions.start, positions.stop, pages, slot, SamplingParams(0), sample=False
-    )
+def _output_indices(step: SchedulerOutput) -> tuple[list[int], list[int]]:
+    """Return the batch indices of the tokens whose logits are sampled, and of those for prompt logprobs."""
+    first = step.decoding.shape[1]
+    sampled, scored = list(range(first)), list[int]()
+    for chunk in step.chunks:
+        first_scored = first + chunk.first_scored - chunk.start
+        scored += range(first_scored, first_scored + len(chunk.scored_token_ids))
+        first += len(chunk.token_ids)
+        sampled += range(first - chunk.num_samples, first)
+    return sampled, scored
 
 
-def _prompt_logprob_positions(scheduled: ScheduledRequest) -> range:
-    """Return the positions in this chunk whose logits are needed for prompt logprobs.
-
-    The logits at position p give the logprob of prompt token p + 1. The range is empty if the request needs
-    no prompt logprobs.
-    """
-    return range(
-        scheduled.start,
-        min(scheduled.end, scheduled.prompt_length - 1) if scheduled.needs_prompt_logprobs else 0,
-    )
-
-
-def _rows_needing_logits(scheduled_requests: Sequence[ScheduledRequest]) -> list[int]:
-    """Return the batch indices of the tokens that need logits, for prompt logprobs or for sampling."""
-    rows: list[int] = []
-    first = 0
-    for scheduled in scheduled_requests:
-        rows += range(first, first + len(_prompt_logprob_positions(scheduled)))
-        first += scheduled.end - scheduled.start
-        if scheduled.sample:
-            rows += range(first - 1 - scheduled.num_draft_tokens, first)
-    return rows
-
-
-def _sample_request(scheduled: ScheduledRequest, logits: Iterator[Logits]) -> RunnerOutput:
-    """Take one request's logits vectors from `logits`, and return its prompt logprobs and sampled tokens.
-
-    A draft token is accepted if it equals the token sampled at its position. After the first rejection, the
-    request's remaining vectors are consumed without sampling. Sampling also stops at logits that are not
-    finite, or where the grammar bitmask's rows end, so there may be no token at all.
-    """
-    params, prompt_positions = scheduled.sampling, _prompt_logprob_positions(scheduled)
-    prompt_logprobs = [
-        logprobs_of(row, int(scheduled.tokens[position + 1]), params.prompt_logprobs or 0)
-        for position, row in zip(prompt_positions, islice(logits, len(prompt_positions)), strict=True)
-    ]
-    if not scheduled.sample:
-        return RunnerOutput(prompt_logprobs=prompt_logprobs)
-    tokens: list[int] = []
-    logprobs = []
-    first, bitmask = scheduled.end - scheduled.num_draft_tokens, scheduled.grammar_bitmask
-    masks = list(bitmask.result()) if bitmask else [None] * (scheduled.num_draft_tokens + 1)
-    for position in range(first, scheduled.end + 1):
-        row = next(logits)
-        is_reached = masks and tokens == scheduled.tokens[first:position].tolist()
-        if is_reached and math.isfinite(row.max()):  # If no token is sampled, the engine fails this request.
-            context = scheduled.tokens[:position]
-            tokens.append(sample(row, context, scheduled.prompt_length, params, masks.pop(0)))
-            if params.logprobs is not None:
-                logprobs.append(logprobs_of(row, tokens[-1], params.logprobs))
-    return RunnerOutput(tokens, logprobs, prompt_logprobs)
+def _columns(logprobs: NDArray[np.float32]) -> LogprobsColumns:
+    """Split the sampler's [positions, LOGPROBS_WIDTH] logprobs into their columns."""
+    top_token_ids = logprobs[:, TOP_TOKEN_IDS].astype(np.int32)
+    return LogprobsColumns(logprobs[:, 0], top_token_ids, logprobs[:, TOP_LOGPROBS])
 
 
 def load_runner(settings: Settings, model: Model) -> ModelRunner:
-    """Load the language model's weights, and return a runner with its KV cache allocated."""
-    return ModelRunner(load_model(settings, model, "text"), settings, model)
-
-
-def profile_run_steps(max_rows: int, max_sequences: int, longest: int, page_tokens: int) -> list[list[range]]:
-    """Return the batch shapes of the profile run, which measures peak memory before the KV cache is sized.
-
-    There are up to four steps: the longest prefill chunk, `max_rows` tokens spread over `max_sequences`
-    requests, the largest decode batch, and a single token. The shapes depend only on the settings, so all
-    ranks run the same steps. `longest` is the model's context length.
-
-    Each step is a list with one range for each request, which gives the KV cache positions of the request's
-    tokens. The requests are packed into shared pages, because a page for each could take more memory than the
-    step itself. A request's context reaches back only to the start of its first token's page.
-    """
-    sequences = min(max_sequences, max_rows)
-    rows = min(max_rows, sequences * longest)
-    evenly_split = [(rows + number) // sequences for number in range(sequences)]
-    steps = []
-    for counts in dict.fromkeys(map(tuple, ([min(max_rows, longest)], evenly_split, [1] * sequences, [1]))):
-        spans, start = [], 0
-        for count in counts:
-            if start % page_tokens + count > longest:
-                start += -start % page_tokens
-            spans.append(range(start, start := start + count))
-        steps.append(spans)
-    return steps
+    """Load the language model's weights, and return a runner with its KV cache and its graphs."""
+    runner = ModelRunner(load_model(settings, model, "text"), settings, model)
+    runner.capture_graphs()
+    return runner

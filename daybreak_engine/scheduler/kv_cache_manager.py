@@ -28,8 +28,6 @@ the others. A checkpoint is skipped if every slot is in use by a request.
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
 from daybreak_engine.scheduler.page_pool import PagePool, SlotPool
 from daybreak_engine.scheduler.request import Request
 from daybreak_engine.scheduler.step import Runner
@@ -147,7 +145,7 @@ class KVCacheManager:
             self._runner.kv.read_block(match.pages[-1], i, BLOCK_TOKENS) for i in range(partial_page_blocks)
         ]
         pages += [self.pages.allocate() for _ in range(self._pages_for(request.num_tokens) - full_pages)]
-        request.pages = np.array(pages, dtype=np.int32)
+        request.pages = pages
         request.num_full_blocks = full_pages * self._page_blocks
         for data in copied_blocks:
             self._runner.kv.write_block(*self.next_block(request), data)
@@ -173,25 +171,28 @@ class KVCacheManager:
         if request.slot != state_checkpoint:  # They are equal if the allocation evicted this very checkpoint.
             self._runner.kv.copy_slot(state_checkpoint, request.slot)
 
-    def needs_page(self, request: Request) -> bool:
-        """Return whether the request has more tokens than its pages can hold."""
-        return len(request.pages) * self._runner.page_tokens < request.num_tokens
+    def lacking_pages(self, requests: list[Request]) -> list[Request]:
+        """Return those of `requests` whose next step would start beyond their last page."""
+        size = self._runner.page_tokens
+        return [r for r in requests if r.num_computed_tokens + r.num_in_flight_tokens >= len(r.pages) * size]
 
     def append_page(self, request: Request) -> None:
-        request.pages = np.append(request.pages, np.int32(self.pages.allocate()))
+        request.pages.append(self.pages.allocate())
 
     def free(self, request: Request) -> None:
         """Release a request's pages and state slots, and reset its `num_computed_tokens` to 0.
 
-        The request keeps its tokens, and its full blocks stay in the prefix cache.
+        The request keeps its tokens, and its full blocks stay in the prefix cache. A step in flight may still
+        write to what is released, but the runner orders the next owner's writes after that step.
         """
         # Release the last page first, so that the end of a prefix is evicted before its start.
-        for page in request.pages[::-1].tolist():
+        for page in reversed(request.pages):
             self.pages.release(page)
-        for slot in (request.slot, request.slot_before_drafts):
+        for slot in (request.slot, request.slot_before_drafts, *request.pending_state_checkpoints.values()):
             if slot is not None:
                 self.slots.release(slot)
-        request.pages, request.slot, request.slot_before_drafts = request.pages[:0], None, None
+        request.pages, request.slot, request.slot_before_drafts = [], None, None
+        request.pending_state_checkpoints.clear()
         request.num_computed_tokens = request.num_full_blocks = 0
 
     def max_chunk_end(self, request: Request) -> int:
@@ -203,26 +204,25 @@ class KVCacheManager:
         """
         if not self.slots.size:
             return request.num_tokens
-        stride_end = (request.num_computed_tokens // self._stride + 1) * self._stride
+        start = request.next_position
+        stride_end = (start // self._stride + 1) * self._stride
         stops = (request.num_tokens, stride_end, self._prompt_boundary(request), *request.branch_points)
-        return min(stop for stop in stops if stop > request.num_computed_tokens)
+        return min(stop for stop in stops if stop > start)
 
     def allocate_for_drafts(self, request: Request, wanted: int) -> int:
-        """Reserve KV cache space for up to `wanted` draft tokens, and return how many fit.
+        """Reserve KV space for up to `wanted` drafts after the request's next token, and return how many fit.
 
         No request is preempted to make room. In a recurrent model, drafts stop at the end of the current
         block, and the recurrent state is saved in a second slot. If the result is not 0, the caller must call
         `roll_back_rejected_drafts` after the step.
         """
+        first = request.next_position + 1
         if self.slots.size:  # Drafts stop at the block's end, where a state checkpoint may be due.
-            wanted = min(wanted, -request.num_tokens % BLOCK_TOKENS) if self.slots.available else 0
+            wanted = min(wanted, -first % BLOCK_TOKENS) if self.slots.available else 0
         # Take a page for drafts only while most pages are free, so that it never causes a preemption.
-        if (
-            len(request.pages) < self._pages_for(request.num_tokens + wanted)
-            and self.pages.available > self.pages.held
-        ):
+        if len(request.pages) < self._pages_for(first + wanted) and self.pages.available > self.pages.held:
             self.append_page(request)
-        wanted = min(wanted, len(request.pages) * self._runner.page_tokens - request.num_tokens)
+        wanted = min(wanted, len(request.pages) * self._runner.page_tokens - first)
         if wanted and request.slot is not None:
             request.slot_before_drafts = self.slots.allocate()
             self._runner.kv.copy_slot(request.slot, request.slot_before_drafts)
@@ -244,33 +244,64 @@ class KVCacheManager:
         self.slots.release(spare)
         return kept
 
+    def checkpoint_before_next_step(self, request: Request) -> None:
+        """Copy the request's recurrent state as its steps in flight will leave it, if a checkpoint is due.
+
+        Call this before starting another step for the request, which will overwrite that state. The copy
+        enters the prefix cache in `mark_computed`, when the steps before it have ended.
+        """
+        position = request.next_position
+        if request.num_in_flight_tokens and (slot := self._copy_state(request, position)) is not None:
+            request.pending_state_checkpoints[position] = slot
+
     def mark_computed(self, request: Request, num_computed_tokens: int) -> None:
         """Set the request's `num_computed_tokens`, and add its new full blocks to the prefix cache.
 
-        Also take a checkpoint of its recurrent state, if one is due at this position and a slot is available.
-        A checkpoint in the output evicts the request's previous one in the output.
+        Also cache a checkpoint of its recurrent state, if one is due at this position and a slot is
+        available. A checkpoint in the output evicts the request's previous one in the output.
         """
         request.num_computed_tokens = num_computed_tokens
         while request.num_full_blocks < num_computed_tokens // BLOCK_TOKENS:
             self.record_block(request)
-        if request.slot is None or num_computed_tokens % BLOCK_TOKENS:
+        if request.num_in_flight_tokens:
+            slot = request.pending_state_checkpoints.pop(num_computed_tokens, None)
+        else:
+            slot = self._copy_state(request, num_computed_tokens)
+        if slot is None:
             return
         key = request.key_chain.keys[request.num_full_blocks - 1]
-        if self.slots.has(key):
+        if self.slots.has(key):  # Another request has cached it since the copy was started.
+            self.slots.release(slot)
             return
-        is_reuse_point = num_computed_tokens in (self._prompt_boundary(request), *request.branch_points)
         if is_output := num_computed_tokens >= request.prompt_length:
+            request.output_state_checkpoint = key
+        # Stride checkpoints are evicted first, or one long prompt would push out all the others.
+        is_stride = not (is_output or self._is_reuse_point(request, num_computed_tokens))
+        self.slots.record(slot, key, goes_first=is_stride)
+
+    def _copy_state(self, request: Request, position: int) -> int | None:
+        """Copy the request's recurrent state after `position` tokens to a new slot, and return that slot.
+
+        Return None if no checkpoint is due there, if it is already cached, or if no slot is available.
+        """
+        if request.slot is None or position % BLOCK_TOKENS:
+            return None
+        if self.slots.has(request.key_chain.keys[position // BLOCK_TOKENS - 1]):
+            return None
+        if position >= request.prompt_length:
             # Any boundary may turn out to be the output's last, so keep the latest.
             if request.output_state_checkpoint is not None:
                 self.slots.drop(request.output_state_checkpoint)
-            request.output_state_checkpoint = key
-        elif num_computed_tokens % self._stride and not is_reuse_point:
-            return
-        if self.slots.available:
-            slot = self.slots.allocate()
-            self._runner.kv.copy_slot(request.slot, slot)
-            # Stride checkpoints are evicted first, or one long prompt would push out all the others.
-            self.slots.record(slot, key, goes_first=not (is_output or is_reuse_point))
+        elif position % self._stride and not self._is_reuse_point(request, position):
+            return None
+        if not self.slots.available:
+            return None
+        slot = self.slots.allocate()
+        self._runner.kv.copy_slot(request.slot, slot)
+        return slot
+
+    def _is_reuse_point(self, request: Request, position: int) -> bool:
+        return position == self._prompt_boundary(request) or position in request.branch_points
 
     def check_no_leaks(self) -> None:
         """Raise RuntimeError unless every page and slot is available. Call it when no request is left."""
@@ -285,7 +316,7 @@ class KVCacheManager:
     def next_block(self, request: Request) -> tuple[int, int]:
         """Return the page of the request's first unfilled block, and the block's index in that page."""
         page, block = divmod(request.num_full_blocks, self._page_blocks)
-        return int(request.pages[page]), block
+        return request.pages[page], block
 
     def record_block(self, request: Request) -> None:
         """Add the request's next block, which must be full, to the prefix cache."""

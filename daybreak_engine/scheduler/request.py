@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from daybreak_core.architectures.mrope import ImageGrid
 from daybreak_core.sampling_params import SamplingParams
-from daybreak_engine.scheduler.step import Logprobs, ScheduledRequest
+from daybreak_engine.scheduler.ngram_proposer import NgramIndex
+from daybreak_engine.scheduler.step import PLACEHOLDER, Logprobs
 from daybreak_engine.scheduler.structured_output import GrammarMatcher
 from kvstore.keys import BLOCK_TOKENS, ImageSpan, KeyChain
 
@@ -72,7 +73,8 @@ class Request:
 
     Progress is one counter. The first `num_computed_tokens` tokens have their KV in `pages` and, in a model
     with recurrent layers, their recurrent state in `slot`. A prefix cache hit, a prefill chunk, a KV transfer
-    and a preemption all just move that counter.
+    and a preemption all just move that counter. It covers finished steps only. Steps in flight compute the
+    next `num_in_flight_tokens` tokens, and may sample a token that `tokens` does not have yet.
 
     Once a request has been added, only the engine's thread may change it.
     """
@@ -88,6 +90,8 @@ class Request:
         # The position of the first token that this engine samples.
         self.first_sampled_position = self.num_tokens
         self.sampling = core_request.sampling
+        # The request ends with this many tokens. The engine lowers it to the model's context length.
+        self.max_length = self.prompt_length + self.sampling.max_tokens
         self.grammar_matcher = core_request.grammar_matcher
         self.images = core_request.images
         self.grids = [ImageGrid(int(image.positions[0]), image.grid) for image in core_request.images]
@@ -102,28 +106,35 @@ class Request:
         self.key_chain.extend(self.tokens)
 
         self.status = RequestStatus.NEW
-        self.arrival_index = 0
+        # The place in the scheduler's queues: (priority, index of arrival), so first come, first served.
+        self.sort_key = self.priority, 0
         self.last_scheduled_step = 0  # The scheduler's step count when the request last ran, or arrived.
         self.loads_kv = False  # Whether its next admission leads to LOADING_KV instead of RUNNING.
         self.num_computed_tokens = 0
+        self.num_in_flight_tokens = 0
         # The full blocks in `pages`. During a KV load, they run ahead of `num_computed_tokens`.
         self.num_full_blocks = 0
-        self.pages: NDArray[np.int32] = np.empty(0, dtype=np.int32)
+        self.pages: list[int] = []
         self.slot: int | None = None
+        self.row = 0  # Its row in the runner's persistent batch, while it is RUNNING.
+        self.num_sent_pages = 0  # The pages in that row's page table. 0 until the runner knows of the row.
         # Token positions, on block boundaries, where the prefix that other requests share with this one ends.
         self.branch_points: set[int] = set()
         # The key of the state checkpoint at the output's latest block boundary, which replaces the one
         # before.
         self.output_state_checkpoint: bytes | None = None
+        # Slots that get a copy of the state when a step in flight ends, by the position at which it ends.
+        self.pending_state_checkpoints: dict[int, int] = {}
         # The positions whose prompt logprobs are still to be reported. Position p predicts token p + 1.
         self.pending_prompt_logprobs = range(
             0 if self.sampling.prompt_logprobs is None else self.prompt_length - 1
         )
         # The prompt tokens that hit the prefix cache, set when the request first runs.
         self.cached_tokens: int | None = None
-        # The request's part of a step that has not finished. A change of status clears it, which discards the
-        # result.
-        self.in_flight: ScheduledRequest | None = None
+        # The scheduler's step count when the request last stopped running. Its results from the steps up to
+        # that one are discarded.
+        self.last_discarded_step = 0
+        self.ngram_index = NgramIndex()
         self.draft_length = INITIAL_DRAFT_LENGTH
         # A copy of the recurrent state, kept for one step in case draft tokens are rejected.
         self.slot_before_drafts: int | None = None
@@ -133,9 +144,9 @@ class Request:
         return self._buffer[: self.num_tokens]
 
     @property
-    def sort_key(self) -> tuple[int, int]:
-        """The request's place in the scheduler's queues: by priority, then first come, first served."""
-        return self.priority, self.arrival_index
+    def next_position(self) -> int:
+        """The position at which the request's next step starts, after any steps in flight."""
+        return self.num_computed_tokens + self.num_in_flight_tokens
 
     @property
     def num_output_tokens(self) -> int:
@@ -161,23 +172,19 @@ class Request:
             return []
         return [i for i in self.images if i.rows is None and i.positions[-1] >= self.num_computed_tokens]
 
-    def tokens_followed_by(self, tokens: Sequence[int] | NDArray[np.int32]) -> NDArray[np.int32]:
-        """Return a view of the request's tokens followed by `tokens`, without appending them.
-
-        The extra tokens lie in spare space of the request's buffer, so the next call overwrites them.
-        """
-        end = self.num_tokens + len(tokens)
-        if end > len(self._buffer):
-            self._buffer = np.concatenate([self.tokens, np.empty(end // 4 + 256, np.int32)])
-        self._buffer[self.num_tokens : end] = tokens
-        return self._buffer[:end]
-
     def append(self, token: int) -> None:
         """Append an output token, and hash the last block if the token fills it."""
-        self.tokens_followed_by([token])
-        self.num_tokens += 1
-        if self.num_tokens % BLOCK_TOKENS == 0:
+        length = self.num_tokens
+        if length == len(self._buffer):
+            self._buffer = np.concatenate([self._buffer, np.empty(length // 4 + 256, np.int32)])
+        self._buffer[length] = token
+        self.num_tokens = length = length + 1
+        if length % BLOCK_TOKENS == 0:
             self.key_chain.extend(self.tokens)
+
+    def input_token(self, position: int) -> int:
+        """Return the token at `position`, or PLACEHOLDER if a step in flight is still sampling it."""
+        return self._buffer.item(position) if position < self.num_tokens else PLACEHOLDER
 
 
 @dataclass(slots=True)

@@ -14,14 +14,20 @@ prefill, prefix caching, and recomputation after preemption.
    prompt of `n` parallel samples is computed once.
 3. Divide the token budget: one token for each decoding request, and the rest for prefill chunks.
 
+Steps may still be in flight meanwhile, so a request continues from its `next_position`. With asynchronous
+scheduling, that includes a request whose next input token is still being sampled: it runs ahead. A request
+does not run ahead if that token is sure to be its last on this engine, or if another request would have to be
+preempted for it.
+
 The scheduler uses neither tensors nor the network.
 """
 
-from bisect import insort
+from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Callable
 from itertools import count, groupby
 from operator import attrgetter
+from typing import NamedTuple
 
 from daybreak_engine.scheduler.kv_cache_manager import KVCacheManager, PrefixMatch
 from daybreak_engine.scheduler.request import Request, RequestStatus
@@ -32,14 +38,26 @@ _MAX_SKIPPED = 16
 # Every this many steps, the oldest request that ran in none of them is raised to the most urgent priority
 # that any request has.
 AGING_STEPS = 256
+# In a pipeline, a prompt is cut into a chunk for each stage, but not into shorter chunks than this.
+MIN_PIPELINE_CHUNK_TOKENS = 64
 _SORT_KEY = attrgetter("sort_key")
+
+
+class Schedule(NamedTuple):
+    """Lists the requests of one step."""
+
+    number: int  # The scheduler's step count.
+    decoding: list[Request]  # Each computes its last token.
+    prefilling: dict[Request, int]  # Each computes this many tokens.
+    too_long: list[Request]  # These have outgrown the whole KV cache, and the engine must finish them.
 
 
 class Scheduler:
     """Keeps a queue of requests for each status, and chooses the requests and token counts of each step.
 
     `token_budget` is the most tokens in one step. `on_admit(request)` is called each time that a waiting
-    request gets its pages, including after a preemption.
+    request gets its pages, including after a preemption. `depth` is the number of pipeline stages, and
+    `runs_ahead` turns asynchronous scheduling on.
     """
 
     def __init__(
@@ -48,11 +66,16 @@ class Scheduler:
         max_num_seqs: int,
         token_budget: int,
         on_admit: Callable[[Request], None],
+        depth: int,
+        runs_ahead: bool,
     ) -> None:
         self._kv_cache = kv_cache_manager
         self._max_num_seqs = max_num_seqs
         self._token_budget = token_budget
         self._on_admit = on_admit
+        self._depth, self._runs_ahead = depth, runs_ahead
+        self._free_rows = list(reversed(range(max_num_seqs)))
+        self._freed_rows: list[int] = []  # The rows that the runner still takes to be in use.
         self._arrival_indices = count()
         self._steps = 0
         # Each queue is sorted by `Request.sort_key`.
@@ -78,57 +101,94 @@ class Scheduler:
         return (self._changed and bool(self.waiting)) or any(not r.missing_images() for r in self.running)
 
     def add(self, request: Request) -> None:
-        request.arrival_index, request.last_scheduled_step = next(self._arrival_indices), self._steps
+        request.sort_key = request.priority, next(self._arrival_indices)
+        request.last_scheduled_step = self._steps
         self.set_status(request, RequestStatus.WAITING)
 
     def set_status(self, request: Request, status: RequestStatus) -> None:
         """Change a request's status, and move the request to the matching queue.
 
-        Its pages are freed if the new status is NEW, WAITING or FINISHED. If the request is part of a step in
-        flight, its result from that step will be discarded. If this leaves every queue empty, the KV cache is
-        checked for leaked pages and slots, and a leak raises RuntimeError.
+        A request has a row of the persistent batch while it is RUNNING. When it stops running, its results
+        from any steps in flight are discarded. Its pages are freed if the new status is NEW, WAITING or
+        FINISHED. If this leaves every queue empty, the KV cache is checked for leaked pages and slots, and a
+        leak raises RuntimeError.
         """
-        if request.status in self._queues:
-            self._queues[request.status].remove(request)
-        request.status, request.in_flight = status, None
-        if status in self._queues:
-            insort(self._queues[status], request, key=_SORT_KEY)
+        old_queue, new_queue = self._queues.get(request.status), self._queues.get(status)
+        if old_queue is not None:
+            del old_queue[bisect_left(old_queue, request.sort_key, key=_SORT_KEY)]
+        if old_queue is self.running:
+            self._free_rows.append(request.row)
+            if request.num_sent_pages:
+                self._freed_rows.append(request.row)
+            request.num_in_flight_tokens = request.num_sent_pages = 0
+            request.last_discarded_step = self._steps
+        request.status = status
+        if new_queue is not None:
+            insort(new_queue, request, key=_SORT_KEY)
+        if new_queue is self.running:
+            request.row = self._free_rows.pop()
         if status in (RequestStatus.NEW, RequestStatus.WAITING, RequestStatus.FINISHED):
             self._kv_cache.free(request)
         if not any(self._queues.values()):
             self._kv_cache.check_no_leaks()
         self._changed = True
 
+    def take_freed_rows(self) -> list[int]:
+        """Return the rows of the persistent batch that requests have left since the last call."""
+        rows, self._freed_rows = self._freed_rows, []
+        return rows
+
+    def retry_admission(self) -> None:
+        """Have the next `schedule` try again to admit the waiting requests, because there may be room now."""
+        self._changed = True
+
     def on_progress(self, request: Request) -> None:
         """Have the next `schedule` retry admission if `request` has just cached a prefix that others need.
 
         The ends of such prefixes are the request's `branch_points`, and those that it has reached are
-        removed. The engine calls this whenever a request has computed or loaded more tokens.
+        removed. The engine calls this whenever a request has computed or loaded more blocks.
         """
         num_cached_tokens = request.num_full_blocks * BLOCK_TOKENS
         if passed := {point for point in request.branch_points if point <= num_cached_tokens}:
             request.branch_points -= passed
             self._changed = True
 
-    def schedule(self, depth: int = 1) -> dict[Request, int]:
-        """Admit and preempt requests, and return how many tokens each request computes in the next step.
+    def schedule(self) -> Schedule:
+        """Admit and preempt requests, and return the requests and token counts of the next step.
 
-        `depth` is the number of steps that a pipeline keeps in flight. Each step takes at most 1 / `depth` of
-        the running requests, rounded up, so that every pipeline stage has work.
-
-        The result leaves out running requests that are already in a step in flight, that lack image
-        embeddings, or for which the step has no room.
+        The result leaves out running requests that must wait for a step in flight, that lack image
+        embeddings, or for which the step has no room. In a pipeline, a step takes at most 1 / `depth` of the
+        running requests as decoding ones, rounded up, so that every stage has work.
         """
-        self._steps += 1
-        if self._steps % AGING_STEPS == 0:
+        if self._steps % AGING_STEPS == AGING_STEPS - 1:
             self._age_starved_request()
-        self._allocate_for_running()
+        without_page = self._allocate_for_running()
         if self._changed:
             self._changed = False
             self._admit_waiting()
-        runnable = [r for r in self.running if not r.missing_images()]
-        max_batch_size = -(-len(runnable) // depth)
-        return self._assign_token_budget([r for r in runnable if not r.in_flight][:max_batch_size])
+        # Counted only now, so that a request that was preempted above and admitted again keeps this step.
+        self._steps += 1
+        decoding, prompts = [], []
+        for request in self.running:
+            behind = request.num_tokens - request.num_computed_tokens - request.num_in_flight_tokens
+            if request in without_page or (request.images and request.missing_images()):
+                continue
+            if behind > 1:
+                prompts.append(request)
+            elif behind == 1 or (behind == 0 and self._can_run_ahead(request)):
+                decoding.append(request)
+        del decoding[min(self._token_budget, -(-len(self.running) // self._depth)) :]
+        for request in decoding:
+            request.last_scheduled_step = self._steps
+        prefilling = self._assign_chunks(prompts, self._token_budget - len(decoding)) if prompts else {}
+        too_long = [request for request in without_page if request.num_tokens > self._kv_cache.capacity]
+        return Schedule(self._steps, decoding, prefilling, too_long)
+
+    def _can_run_ahead(self, request: Request) -> bool:
+        """Return whether a request may get a step for the token that its step in flight is sampling."""
+        return (
+            self._runs_ahead and request.num_tokens + 1 < request.max_length and not request.hold_for_transfer
+        )
 
     def _age_starved_request(self) -> None:
         """Raise the priority of one starved request, so that low-priority requests eventually run.
@@ -140,22 +200,32 @@ class Scheduler:
         present = self.waiting + self.running
         best = min((r.priority for r in present), default=0)
         starved = [
-            r for r in present if r.priority > best and self._steps - r.last_scheduled_step >= AGING_STEPS
+            r for r in present if r.priority > best and self._steps + 1 - r.last_scheduled_step >= AGING_STEPS
         ]
         if starved:
-            oldest = min(starved, key=attrgetter("arrival_index"))
-            oldest.priority = best
+            oldest = min(starved, key=lambda request: request.sort_key[1])
+            oldest.priority, oldest.sort_key = best, (best, oldest.sort_key[1])
             self._queues[oldest.status].sort(key=_SORT_KEY)
             self._changed = True
 
-    def _allocate_for_running(self) -> None:
-        """Give running requests pages for their newest tokens, and preempt requests if none is free."""
-        for request in [r for r in self.running if self._kv_cache.needs_page(r)]:
-            while request.status is RequestStatus.RUNNING and self._kv_cache.needs_page(request):
-                if self._kv_cache.pages.available:
-                    self._kv_cache.append_page(request)
-                else:
+    def _allocate_for_running(self) -> set[Request]:
+        """Give running requests pages for their next tokens, and preempt requests if none is free.
+
+        Return the running requests that are left without a page, and so cannot be in this step.
+        """
+        cache, without_page = self._kv_cache, set()
+        for request in cache.lacking_pages(self.running):
+            behind = request.num_tokens - request.next_position
+            if behind > 0 and request.num_tokens <= cache.capacity:
+                while request.status is RequestStatus.RUNNING and not cache.pages.available:
                     self._preempt_last()
+            if request.status is not RequestStatus.RUNNING:
+                continue
+            if cache.pages.available and (behind > 0 or (behind == 0 and self._can_run_ahead(request))):
+                cache.append_page(request)
+            else:
+                without_page.add(request)
+        return without_page
 
     def _preempt_last(self) -> None:
         self.preemptions += 1
@@ -170,7 +240,7 @@ class Scheduler:
         """
         skipped = 0
         for request in self._in_fair_order():
-            if not self._can_run_another() and not self._preemptible_by(request):
+            if not self._can_run_another() and not self._can_preempt(request):
                 return
             match = self._kv_cache.match(request)
             if self._waits_for_shared_prefix(request, match):
@@ -224,7 +294,11 @@ class Scheduler:
         limit = len(request.key_chain.keys) if request.loads_kv else request.max_hit_blocks
         if match.blocks == limit:
             return False
+        first_missing = request.key_chain.keys[match.blocks]
         for leader in self.running + self.loading:
+            keys = leader.key_chain.keys
+            if len(keys) <= match.blocks or keys[match.blocks] != first_missing:
+                continue
             shared = min(limit, request.key_chain.shared_blocks(leader.key_chain))
             if leader.priority <= request.priority and shared > max(match.blocks, leader.num_full_blocks):
                 leader.branch_points.add(shared * BLOCK_TOKENS)
@@ -253,48 +327,51 @@ class Scheduler:
         return self._kv_cache.num_pages_needed(request, match) + spare - self._kv_cache.pages.available
 
     def _fits(self, request: Request, match: PrefixMatch) -> bool:
-        return self._can_run_another() and self._missing_pages(request, match) <= 0
+        if not self._can_run_another():
+            return False
+        # The spare pages need counting only when the cache is nearly full.
+        surplus = self._kv_cache.pages.available - self._kv_cache.num_pages_needed(request, match)
+        return surplus >= len(self.running) or self._missing_pages(request, match) <= 0
 
-    def _preemptible_by(self, request: Request) -> list[Request]:
-        """Return the running requests that `request` may preempt: those with a less urgent priority."""
-        return [r for r in self.running if r.priority > request.priority]
+    def _can_preempt(self, request: Request) -> bool:
+        """Return whether a request with a less urgent priority than that of `request` is running."""
+        return bool(self.running) and self.running[-1].priority > request.priority
 
     def _preemption_would_help(self, request: Request, match: PrefixMatch) -> bool:
-        victims = self._preemptible_by(request)
-        return bool(victims) and self._missing_pages(request, match) <= sum(len(r.pages) for r in victims)
+        victims = (r for r in self.running if r.priority > request.priority)
+        return self._can_preempt(request) and (
+            self._missing_pages(request, match) <= sum(len(r.pages) for r in victims)
+        )
 
-    def _assign_token_budget(self, ready: list[Request]) -> dict[Request, int]:
-        """Divide one step's token budget among the requests, and return each one's token count.
+    def _assign_chunks(self, prompts: list[Request], budget: int) -> dict[Request, int]:
+        """Divide `budget` tokens among the requests that are prefilling, and return each one's token count.
 
-        Decoding requests come first. Then, for each priority from the most urgent, up to half of what is left
-        goes to the oldest prompt, and the rest to the prompts with the fewest tokens to go, so that neither
-        long nor short prompts starve. A request that gets no tokens is left out of the result.
+        For each priority from the most urgent, up to half of what is left goes to the oldest prompt, and the
+        rest to the prompts with the fewest tokens to go, so that neither long nor short prompts starve. A
+        request that gets no tokens is left out of the result.
         """
-        num_scheduled_tokens: dict[Request, int] = {}
-        budget = self._token_budget
+        chunks: dict[Request, int] = {}
 
         def assign(request: Request, max_tokens: int) -> None:
             nonlocal budget
-            assigned = num_scheduled_tokens.get(request, 0)
-            remaining = self._kv_cache.max_chunk_end(request) - request.num_computed_tokens - assigned
-            if extra := min(max_tokens, budget, remaining):
-                num_scheduled_tokens[request] = assigned + extra
+            longest = self._kv_cache.max_chunk_end(request) - request.next_position
+            if self._depth > 1:  # The chunks follow each other down the pipeline, so that its stages overlap.
+                share = -(-min(request.num_tokens, self._token_budget) // self._depth)
+                longest = min(longest, max(share, MIN_PIPELINE_CHUNK_TOKENS))
+            assigned = chunks.get(request, 0)
+            if extra := min(max_tokens, budget, longest - assigned):
+                chunks[request] = assigned + extra
                 request.last_scheduled_step = self._steps
                 budget -= extra
 
         def distance(request: Request) -> int:
             # A short request may be waiting for a long one to reach a branch point, so count only that far.
-            return min(request.branch_points, default=request.num_tokens) - request.num_computed_tokens
+            return min(request.branch_points, default=request.num_tokens) - request.next_position
 
-        prompts = []
-        for request in ready:
-            if request.num_tokens - request.num_computed_tokens == 1:
-                assign(request, 1)
-            else:
-                prompts.append(request)
         for _, group in groupby(prompts, key=attrgetter("priority")):
             equals = list(group)
             assign(equals[0], (budget + 1) // 2)
             for request in sorted(equals, key=distance):
-                assign(request, budget)
-        return num_scheduled_tokens
+                if budget:
+                    assign(request, budget)
+        return chunks

@@ -53,6 +53,7 @@ class GrammarMatcher:
         copied and left unchanged. With `budget=None`, reasoning is not limited.
         """
         self._vocabulary, self._budget = vocabulary, budget
+        self.bitmask_bytes = -(-vocabulary.size // 8)  # Of one row.
         if isinstance(grammar, str):
             self._matcher = vocabulary.matcher(grammar) if grammar else None
         else:
@@ -116,10 +117,9 @@ class GrammarMatcher:
         self._num_consumed = len(output)
 
     def _allowed(self, matcher: "LLMatcher | None") -> NDArray[np.uint8]:
-        width = -(-self._vocabulary.size // 8)
         if matcher is None:
-            return np.full(width, 0xFF, np.uint8)
-        return np.frombuffer(matcher.compute_bitmask(), np.uint8, width)
+            return np.full(self.bitmask_bytes, 0xFF, np.uint8)
+        return np.frombuffer(matcher.compute_bitmask(), np.uint8, self.bitmask_bytes)
 
     def _force_reasoning_end(self, row: NDArray[np.uint8], output: NDArray[np.int32]) -> NDArray[np.uint8]:
         """Return a bitmask that allows only the next token of the end-of-reasoning marker, like "</think>".

@@ -6,7 +6,6 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-import numpy as np
 import torch
 from PIL import Image
 
@@ -14,7 +13,6 @@ from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.registry import load_image_processor
 from daybreak_core.architectures.state import StateLayout
 from daybreak_core.errors import SetupError
-from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.distributed.kv_shards import shard_state
 from daybreak_engine.distributed.placement import Placement
 from daybreak_engine.kv_cache.pools import dtype_of, state_bytes
@@ -23,12 +21,12 @@ from daybreak_engine.layers.parameters import Array
 from daybreak_engine.models import build_network
 from daybreak_engine.models.decoder import DecoderLayer
 from daybreak_engine.runner.forward import PipelineStage
-from daybreak_engine.runner.input_buffers import InputBuffers
-from daybreak_engine.scheduler.step import ScheduledRequest
+from daybreak_engine.runner.persistent_batch import PersistentBatch, SequenceSpan, StepShape, step_of
 from daybreak_engine.shape_trace.declarations import TraceScope, concatenated_shape
 from daybreak_engine.shape_trace.packing import PackingEstimator
 from daybreak_engine.shape_trace.tracer import ShapeTracer, TracedGroup, zeros
 from daybreak_engine.shape_trace.work import CacheTensors, Work
+from daybreak_engine.staging import HOST, Staging
 
 MAX_SIDE = 1 << 24  # The limit on a weight's dimensions, because a trace allocates real activation rows.
 
@@ -137,9 +135,14 @@ class RankTrace:
 
         network.layers = [traced(number, layer) for number, layer in enumerate(network.layers)]
         tracer.work, tracer.peak_bytes = layers[0], 0
-        inputs, first = InputBuffers(1, 1, 1, self._pools(), tracer.device, True), np.zeros(1, np.int32)
-        inputs.fill([ScheduledRequest(first, 0, 0, 1, first, 0, SamplingParams(0), sample=False)])
-        hidden = PipelineStage(network, tracer, self._placement).forward(inputs.batch(1, 1))
+        inputs, step = (
+            PersistentBatch(1, 1, 1, self._pools(), Staging(HOST)),
+            step_of([SequenceSpan([0], 0, [0])]),
+        )
+        inputs.fill(step)
+        hidden = PipelineStage(network, tracer, self._placement).forward(
+            inputs.forward_batch(StepShape.of(step))
+        )
         peak = tracer.peak_bytes
         network.compute_logits(hidden)
         return TextTrace(layers, logits, transfer_bytes, peak)

@@ -132,6 +132,7 @@ class EngineLoop:
             max_num_seqs=settings.max_num_seqs,
             max_num_batched_tokens=settings.max_num_batched_tokens,
             speculation=settings.speculative_config,
+            async_scheduling=settings.async_scheduling,
             on_admit=self._report_admission,
             on_cache_change=lambda *change: self._changes.append(change),
         )

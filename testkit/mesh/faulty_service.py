@@ -21,6 +21,7 @@ from daybreak_cli.launcher import service as process
 from daybreak_core.architectures.registry import load_image_processor, open_model
 from daybreak_core.settings.serialization import decode_settings
 from daybreak_core.telemetry.logs import configure_logging
+from daybreak_engine.scheduler.step_builder import StepBuilder
 from daybreak_engine.worker.serving import load_model
 from testkit.toy_runner import ToyRunner
 from vision_svc import service as vision
@@ -82,34 +83,45 @@ def load_runner(role, is_toy, step_seconds, folder, settings):
         model, runner = open_model(settings), ToyRunner(pool_tokens=1 << 16, num_slots=64)
     else:
         model, runner = load_model(settings)
-    run, read_block = runner.run, runner.kv.read_block
+    start, read_block = runner.start, runner.kv.read_block
 
     fault = (folder / "broken").read_text() if (folder / "broken").exists() else ""
 
-    def watched_run(chunks):
+    build, positions = StepBuilder.build, {}
+
+    def watched_build(builder, schedule, freed_rows):
+        """Note where each request of the step starts. The runner itself is not told of earlier tokens."""
+        positions.clear()
+        positions.update({r: r.next_position for r in (*schedule.decoding, *schedule.prefilling)})
+        return build(builder, schedule, freed_rows)
+
+    def watched_start(step):
         if fault == "crash":
             os._exit(1)
         if fault == "raise":
             raise RuntimeError("an illegal memory access")
-        for chunk in chunks:
-            head = chunk.tokens[: len(POISON)].tolist()
-            if head == POISON or (head == LATE_POISON and chunk.start >= chunk.prompt_length + 10):
+        for request, position in positions.items():
+            head = request.tokens[: len(POISON)].tolist()
+            if head == POISON or (head == LATE_POISON and position >= request.prompt_length + 10):
                 os._exit(1)
             if head == HANGING_POISON:
                 threading.Event().wait()
-        if any(0 < chunk.start < chunk.prompt_length for chunk in chunks):
+        if any(0 < position < request.prompt_length for request, position in positions.items()):
             pass_stage(folder, "prefill")
-        if any(chunk.start >= chunk.prompt_length + REPLY_TOKENS_BEFORE_A_FAULT for chunk in chunks):
+        if any(
+            at >= request.prompt_length + REPLY_TOKENS_BEFORE_A_FAULT for request, at in positions.items()
+        ):
             pass_stage(folder, "decode")
         time.sleep(step_seconds)
-        return run(chunks)
+        return start(step)
 
     def watched_read(page, block, tokens):
         if role == "prefill" and threading.current_thread().name != "engine":
             pass_stage(folder, "kv-transfer")
         return read_block(page, block, tokens)
 
-    runner.run, runner.kv.read_block = watched_run, watched_read
+    StepBuilder.build = watched_build
+    runner.start, runner.kv.read_block = watched_start, watched_read
     return model, runner
 
 

@@ -28,6 +28,17 @@ def test_replies_are_shared_among_as_many_steps_as_there_are_stages():
     assert [len(step) for step in engine.runner.steps] == [2] * 6
 
 
+@pytest.mark.parametrize(("length", "chunks"), [(50, [50]), (200, [67, 67, 66])])
+def test_a_prompts_chunks_follow_each_other_down_the_pipeline(length, chunks):
+    runner = ToyRunner()
+    runner.depth = 3
+    engine = EngineCore(runner, max_model_len=999, max_num_seqs=8, max_num_batched_tokens=512)
+    engine.add(request := engine.prepare(EngineCoreRequest([7] * length, SamplingParams(1))))
+    while not request.num_computed_tokens and engine.has_work:
+        engine.step()
+    assert [end - start for ((start, end),) in runner.steps] == chunks  # All began before the first ended.
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_preemptions_and_cancels_in_flight_change_no_other_reply(seed):
     draw = random.Random(seed)
@@ -57,12 +68,12 @@ def test_preemptions_and_cancels_in_flight_change_no_other_reply(seed):
 def test_a_drain_that_finds_drafts_in_flight_transfers_one_token(right, monkeypatch):
     whole = [1, 2, *expected_reply([1, 2], 50, slots=6)]
     monkeypatch.setattr(
-        "daybreak_engine.engine.propose_drafts",
-        lambda tokens, _, most: np.array(whole[len(tokens) :][:most]) * right,
+        "daybreak_engine.scheduler.step_builder.propose_drafts",
+        lambda tokens, _, __, most: np.array(whole[len(tokens) :][:most]) * right,
     )
     engine = pipeline(2, Speculation(4, 1, 3), num_slots=6)
     engine.add(sequence := engine.prepare(EngineCoreRequest([1, 2], SamplingParams(40))))
-    while not (sequence.in_flight and sequence.in_flight.num_draft_tokens):
+    while sequence.next_position <= sequence.num_tokens:
         engine.step()
     sequence.hold_for_transfer = True
     (last,) = (update for _ in range(9) for update in engine.step().by_request() if update.held_for_transfer)

@@ -11,7 +11,6 @@ import torch.distributed as dist
 
 from daybreak_core.architectures.registry import FAMILIES, open_model
 from daybreak_core.errors import SetupError
-from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.backends.reference import Backend
 from daybreak_engine.distributed.collectives import WaitTimer
 from daybreak_engine.distributed.parallel_config import ParallelConfig
@@ -20,7 +19,7 @@ from daybreak_engine.distributed.size_checks import check_parallel_sizes
 from daybreak_engine.layers.parameters import WeightScope
 from daybreak_engine.models import build_network
 from daybreak_engine.runner.model_runner import ModelRunner, load_runner
-from daybreak_engine.scheduler.step import ScheduledRequest
+from daybreak_engine.runner.persistent_batch import SequenceSpan
 from daybreak_engine.weights.loader import load_model
 from testkit.checkpoints import is_dense
 from testkit.engine import random_tokens
@@ -33,10 +32,9 @@ ENDS = [21, 150, *range(151, 165)]
 
 def logits_of(runner, ends=ENDS, seed=0):
     tokens, rows = np.array(random_tokens(ends[-1], seed), np.int32), []
-    pages, slot = np.arange(6, dtype=np.int32)[::-1], 1 if runner.num_slots else None
+    pages, slot = np.arange(6, dtype=np.int32)[::-1], 1 if runner.num_slots else 0
     for start, end in zip([0, *ends], ends, strict=False):
-        chunk = ScheduledRequest(tokens, 0, start, end, pages, slot, SamplingParams(1), sample=True)
-        rows += [torch.tensor(row) for row in runner.logits([chunk])]
+        rows += runner.logits([SequenceSpan(tokens[start:end], start, pages, slot)])[-1:]
     return rows
 
 

@@ -1,6 +1,6 @@
 import random
 
-from daybreak_engine.runner.model_runner import profile_run_steps
+from daybreak_engine.runner.step_shapes import profile_run_steps
 
 
 def test_the_profile_run_has_the_largest_steps_and_each_is_one_that_could_be_scheduled():

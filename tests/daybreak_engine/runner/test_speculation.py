@@ -5,11 +5,11 @@ import random
 import numpy as np
 import pytest
 
-import daybreak_engine.engine
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Speculation
 from daybreak_engine.engine import EngineCore
-from daybreak_engine.runner.ngram_proposer import propose_drafts
+from daybreak_engine.scheduler import step_builder
+from daybreak_engine.scheduler.ngram_proposer import NgramIndex, propose_drafts
 from daybreak_engine.scheduler.request import EngineCoreRequest
 from testkit.engine import make_engine, random_tokens
 from testkit.toy_runner import VOCAB, ToyRunner, expected_reply
@@ -29,14 +29,16 @@ EAGER = Speculation(7, 1, 3)
     ],
 )
 def test_a_draft_is_what_followed_the_best_match(tokens, bounds, expected):
-    drafted = propose_drafts(np.array(list(tokens.encode()), np.int32), Speculation(4, *bounds), 4)
+    drafted = propose_drafts(
+        np.array(list(tokens.encode()), np.int32), NgramIndex(), Speculation(4, *bounds), 4
+    )
     assert bytes(drafted.tolist()).decode() == expected
 
 
 def drafts_from(replies, wrong_share, draw):
     """Return a draft proposer that knows the right tokens, and corrupts about `wrong_share` of them."""
 
-    def proposer(tokens, settings, max_drafts):
+    def proposer(tokens, index, settings, max_drafts):
         whole = next(reply for reply in replies if reply[: len(tokens)] == tokens.tolist())
         known = (whole[len(tokens) :] + [0] * max_drafts)[:max_drafts]
         return np.array([(token + (draw.random() < wrong_share)) % VOCAB for token in known], np.int32)
@@ -51,9 +53,7 @@ def test_any_drafts_under_any_pressure_give_the_undisturbed_tokens(seed, monkeyp
     prompts = [[n, *draw.choices(range(VOCAB), k=draw.randrange(90))] for n in range(5)]
     replies = [expected_reply(prompt, draw.randrange(1, 120), slots=slots) for prompt in prompts]
     wholes = [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)]
-    monkeypatch.setattr(
-        daybreak_engine.engine, "propose_drafts", drafts_from(wholes, draw.choice([0, 0.15]), draw)
-    )
+    monkeypatch.setattr(step_builder, "propose_drafts", drafts_from(wholes, draw.choice([0, 0.15]), draw))
     runner = ToyRunner(page_tokens=page_tokens, num_slots=slots, pool_tokens=draw.choice([384, 4096]))
     budget, runner.depth = draw.choice([9, 64]), draw.choice([1, 1, 3])
     speculating = EngineCore(

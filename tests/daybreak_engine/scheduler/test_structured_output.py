@@ -7,7 +7,6 @@ from dataclasses import replace
 import jsonschema
 import pytest
 
-import daybreak_engine.engine
 from daybreak.v1 import sequence_pb2
 from daybreak_core.architectures.registry import open_model
 from daybreak_core.errors import RequestError
@@ -16,6 +15,7 @@ from daybreak_core.settings import Speculation
 from daybreak_core.tokenizer.tokenizer import load_tokenizer
 from daybreak_engine.engine import EngineCore, RequestOutput
 from daybreak_engine.runner.model_runner import load_runner
+from daybreak_engine.scheduler import step_builder
 from daybreak_engine.scheduler.request import EngineCoreRequest
 from daybreak_engine.worker.structured_output import GrammarMatcherFactory
 from testkit.checkpoints import TOKEN_ID
@@ -81,7 +81,7 @@ def test_another_worker_goes_on_from_the_tokens_alone(setting, undisturbed):
 def test_drafts_and_preemption_change_no_token(setting, undisturbed, monkeypatch):
     requests = setting.requests()
     wholes = [[*request.token_ids, *reply] for request, reply in zip(requests, undisturbed, strict=True)]
-    monkeypatch.setattr(daybreak_engine.engine, "propose_drafts", drafts_from(wholes, 0.2, random.Random(0)))
+    monkeypatch.setattr(step_builder, "propose_drafts", drafts_from(wholes, 0.2, random.Random(0)))
     monkeypatch.setattr(setting.runner, "num_pages", 17)
     limits = {"max_model_len": 1024, "max_num_seqs": 64, "max_num_batched_tokens": 512}
     pressed = EngineCore(setting.runner, speculation=Speculation(7, 1, 3), **limits)

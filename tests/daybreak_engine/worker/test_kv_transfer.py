@@ -264,7 +264,7 @@ async def test_a_worker_whose_every_step_fails_exits(mesh):
 
 async def test_a_request_whose_every_step_fails_does_not_end_the_worker(mesh):
     decode = await mesh.start("decode")
-    decode.runner.before_step = lambda chunks: any(chunk.tokens[0] == 13 for chunk in chunks) and 1 / 0
+    decode.runner.before_step = lambda step: any(chunk.token_ids[0] == 13 for chunk in step.chunks) and 1 / 0
     for _ in range(12):
         with pytest.raises(grpc.aio.AioRpcError, match="ZeroDivisionError"):
             await read(decode.decode(sequence([13, 7])))

@@ -15,12 +15,12 @@ from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.mrope import ImageGrid
 from daybreak_core.architectures.registry import load_image_processor
 from daybreak_core.errors import SetupError
-from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
 from daybreak_engine.layers.parameters import Part
 from daybreak_engine.runner.model_runner import ModelRunner
+from daybreak_engine.runner.persistent_batch import SequenceSpan
 from daybreak_engine.runner.vision_encoder import VisionEncoder
-from daybreak_engine.scheduler.step import ImageEmbeddings, ScheduledRequest
+from daybreak_engine.scheduler.step import ImageEmbeddings
 from daybreak_engine.weights.loader import LoadedModel, load_model
 from kvstore.keys import BLOCK_TOKENS
 
@@ -55,38 +55,24 @@ class ModelUnderTest:
         settings = replace(self._settings, enforce_eager=True) if hook else self._settings
         runner, length = ModelRunner(self.parts["text"], settings, self.model), len(sample.tokens)
         images, grids = self._encode(sample, hook)
-        tokens, prompt = (
-            np.array([*sample.tokens, 0], np.int32),
-            length - (0 if prefill_only else DECODE_STEPS),
-        )
+        prompt = length - (0 if prefill_only else DECODE_STEPS)
         count = -(-length // runner.page_tokens)
         pages, decode_pages = np.arange(2 * count, dtype=np.int32)[::-1].reshape(2, count)
-        slot = 0 if runner.num_slots else None
+        slot = 0
         if runner.num_pages < 2 * count:
             raise SetupError(f"The KV pool cannot hold {length} tokens twice. Use fewer.")
+        runner.capture_graphs()
         rows = []
         with hook.attached(self.parts["text"]) if hook else contextlib.nullcontext():
             for start, end in pairwise([*range(0, prompt, CHUNK_TOKENS), *range(prompt, length + 1)]):
                 if start == prompt:
                     _transfer_kv(runner, prompt, pages.tolist(), decode_pages.tolist())
-                    pages, slot = decode_pages, None if slot is None else 1
+                    pages, slot = decode_pages, int(runner.num_slots > 0)
                 decodes = start >= prompt
                 if hook:
                     hook.phase, hook.rows = DECODE if decodes else PREFILL, slice(start, end)
-                chunk = ScheduledRequest(
-                    tokens,
-                    prompt + 1,
-                    start,
-                    end,
-                    pages,
-                    slot,
-                    SamplingParams(1),
-                    sample=decodes,
-                    needs_prompt_logprobs=not decodes,
-                    images=images,
-                    grids=grids,
-                )
-                rows.append(torch.stack([torch.tensor(row) for row in runner.logits([chunk])]))
+                span = SequenceSpan(sample.tokens[start:end], start, pages, slot, images, grids)
+                rows.append(runner.logits([span]))
                 if hook:
                     hook.on_point(Point(LOGITS, rows[-1].clone(), hook.last_history))
         return torch.cat(rows)

@@ -5,9 +5,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.backends.ascend.metadata import PAGE_TOKENS
-from daybreak_engine.scheduler.step import ScheduledRequest
+from daybreak_engine.runner.persistent_batch import SequenceSpan
 from testkit.engine import make_runner, random_tokens
 from tests.daybreak_engine.backends.ascend.check.wheel import unpacked
 
@@ -41,22 +40,15 @@ class Sequences:
 
     def run(self, steps):
         """Run the steps, and return the logits of every row."""
-        return torch.stack(
-            [torch.tensor(row) for step in steps for row in self._runner.logits(self.chunks(step))]
-        )
+        return torch.cat([self._runner.logits(self.chunks(step)) for step in steps])
 
     def chunks(self, step):
         chunks = []
         for number, rows in enumerate(step):
             if rows:
                 start, end = self._lengths[number], self._lengths[number] + rows
-                slot = len(step) - 1 - number if self._runner.num_slots else None
-                place = start, end, self.pages[number], slot
-                chunks.append(
-                    ScheduledRequest(
-                        self._tokens[number], end, *place, SamplingParams(1), True, needs_prompt_logprobs=True
-                    )
-                )
+                slot = len(step) - 1 - number if self._runner.num_slots else 0
+                chunks.append(SequenceSpan(self._tokens[number][start:end], start, self.pages[number], slot))
                 self._lengths[number] = end
         return chunks
 

@@ -75,14 +75,9 @@ def test_without_graphs_steps_of_equal_lengths_keep_to_their_own_pages(npu, llam
 
 def test_steps_with_draft_tokens_are_eager(npu, llama):
     def run(runner):
-        sequences, logits = Sequences(runner, 2), []
-        for step in [(5, 5), (3, 1), (1, 3)]:
-            chunks = [
-                replace(c, needs_prompt_logprobs=False, num_draft_tokens=c.end - c.start - 1)
-                for c in sequences.chunks(step)
-            ]
-            logits += map(torch.tensor, runner.logits(chunks))
-        return torch.stack(logits)
+        sequences = Sequences(runner, 2)
+        steps = [(5, 5), (3, 1), (1, 3)]
+        return torch.cat([runner.logits(sequences.chunks(step), are_drafts=True) for step in steps])
 
     assert errors(*(run(runner_on(d, llama, quantization="none")) for d in ("npu", "reference"))).max() < 0.02
     assert npu.counts["captures"] == 0

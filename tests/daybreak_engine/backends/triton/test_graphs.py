@@ -2,16 +2,14 @@
 
 import re
 
-import numpy as np
 import pytest
 import torch
 
 from daybreak_core.architectures.registry import FAMILIES
-from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.accelerator import Accelerator
 from daybreak_engine.probe import switch_off
 from daybreak_engine.runner.model_runner import ModelRunner
-from daybreak_engine.scheduler.step import ScheduledRequest
+from daybreak_engine.runner.persistent_batch import SequenceSpan
 from daybreak_engine.weights import loader as loading
 from testkit.engine import make_runner, random_tokens
 from tests.daybreak_engine.backends.triton import cuda_stand_in
@@ -47,13 +45,10 @@ def decode(runner, steps):
     for step in steps:
         chunks = []
         for n in step:
-            tokens, pages, at = np.array(random_tokens(9, n), np.int32), np.array([n], np.int32), lengths[n]
-            slot = n if runner.num_slots else None
-            chunks.append(
-                ScheduledRequest(tokens, 1, at, at + 1, pages, slot, SamplingParams(9), sample=True)
-            )
+            at, slot = lengths[n], n if runner.num_slots else 0
+            chunks.append(SequenceSpan(random_tokens(9, n)[at : at + 1], at, [n], slot))
             lengths[n] += 1
-        rows += [torch.tensor(row) for row in runner.logits(chunks)]
+        rows += runner.logits(chunks)
     return torch.stack(rows)
 
 
