@@ -22,6 +22,7 @@ from daybreak_cli.commands.status import status
 from daybreak_cli.commands.verify import verify
 from daybreak_cli.output import print_error
 from daybreak_core.errors import SetupError
+from daybreak_core.telemetry.otel_variables import drop_malformed_limits
 
 # Typer's own tracebacks print local variables, which may hold API keys.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -62,6 +63,7 @@ def _options(
 
 def main() -> None:
     """Run the command line. A SetupError is printed without a traceback, and gives exit status 1."""
+    drop_malformed_limits()
     try:
         app(prog_name="daybreak")
     except SetupError as error:

@@ -9,5 +9,6 @@ The package is internal, and imports no torch. A request passes through it in th
    updates from the workers (`routing/`).
 4. `streaming/` turns the updates into deltas of text, which `api/` encodes and sends.
 
-`service.serve` starts the process. `observability/` holds the metrics and traces, and `console/` the web UI.
+`service.serve` starts the process, on the public ports that `ports` protects. `api_servers/` runs several
+such processes as one gateway. `observability/` holds the metrics and traces, and `console/` the web UI.
 """

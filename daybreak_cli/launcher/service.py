@@ -1,7 +1,7 @@
 """Runs one service, such as a gateway or a decode worker, in this process, and handles its stop signals.
 
 With --role, `daybreak serve` calls `run_service` itself. Otherwise the launcher runs this module in a child
-process for each service.
+process for each service. A gateway with `--api-server-count` runs it again for each of its API servers.
 """
 
 import asyncio
@@ -13,13 +13,15 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 import uvloop
 
 from daybreak_cli.launcher.memory import freeze_heap, trim_regularly, tune_malloc
+from daybreak_cli.launcher.process import API_SERVER, STOP_SECONDS, ServiceProcess
 from daybreak_core.errors import SetupError
 from daybreak_core.host.resources import executor_threads
 from daybreak_core.mesh.shutdown import DrainSignal
@@ -40,8 +42,6 @@ PACKAGES = {
     "decode": "decode_svc",
     "kvstore": "kvstore",
 }
-# How long a cancelled service may take to clean up before SIGALRM ends its process.
-STOP_SECONDS = 5
 # How long a service that has stopped waits for the OpenTelemetry collector to take its last spans.
 FLUSH_SECONDS = 1
 
@@ -75,20 +75,24 @@ def open_metrics_port(role: str | None, settings: Settings) -> "MetricsPort | No
 
 
 def run_service(
-    role: str, settings: Settings, report: Callable[[str], object], port: "MetricsPort | None" = None
+    role: str,
+    settings: Settings,
+    report: Callable[[str], object],
+    port: "MetricsPort | None" = None,
+    fds: Sequence[int] = (),
 ) -> NoReturn:
     """Serve `role` until it is stopped, is drained or fails, and then end the process with `os._exit`.
 
     A failure gives exit status 1. If it is a SetupError, `report` is called with the message, and any other
     is logged. `port` is the metrics server if the caller has already started it. With None, one is started
-    here if the settings ask for it.
+    here if the settings ask for it. `fds` are what an API server has inherited from its coordinator.
     """
     tune_malloc()
     trim_regularly()
     # Unlike asyncio's loop, uvloop forks to start a subprocess, so services use `subprocess.Popen` for that.
     loop = uvloop.new_event_loop()
     loop.set_default_executor(ThreadPoolExecutor(executor_threads(), "asyncio"))
-    code = loop.run_until_complete(_serve(role, settings, report, port))
+    code = loop.run_until_complete(_serve(role, settings, report, port, fds))
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()
@@ -96,11 +100,29 @@ def run_service(
     os._exit(code)
 
 
+def _main_function(role: str, settings: Settings, fds: Sequence[int]) -> Callable[..., Awaitable[None]]:
+    """Import and return the function that runs this process, given the settings and a `drain_signal`."""
+    if role == API_SERVER:
+        from gateway.service import serve_api_server
+
+        return partial(serve_api_server, link_fd=fds[0], counts_fd=fds[1])
+    if role == "gateway" and settings.api_server_count > 1:
+        from gateway.api_servers import coordinator
+
+        return partial(coordinator.serve, new_process=partial(ServiceProcess, role=API_SERVER))
+    serve: Callable[..., Awaitable[None]] = importlib.import_module(f"{PACKAGES[role]}.service").serve
+    return serve
+
+
 async def _serve(
-    role: str, settings: Settings, report: Callable[[str], object], port: "MetricsPort | None"
+    role: str,
+    settings: Settings,
+    report: Callable[[str], object],
+    port: "MetricsPort | None",
+    fds: Sequence[int],
 ) -> int:
     """Run the service with signal handlers in place, and return the process's exit status."""
-    service = importlib.import_module(f"{PACKAGES[role]}.service")
+    main = _main_function(role, settings, fds)
     # This imports gRPC, which must wait for `configure_logging`.
     from daybreak_core.mesh.grpcio_patch import free_abandoned_batches
 
@@ -110,7 +132,7 @@ async def _serve(
         free_abandoned_batches()
         if opened := port or open_metrics_port(role, settings):
             opened.watch(drain_signal.nodes)
-        await service.serve(settings, drain_signal=drain_signal)
+        await main(settings, drain_signal=drain_signal)
 
     task = asyncio.create_task(serve())
 
@@ -165,16 +187,19 @@ def _child_main() -> None:
     """Run one service as a child of `daybreak serve`, with the settings read from standard input.
 
     `sys.argv` holds the role, so that the role shows in `ps`, and the file descriptor of a pipe to which the
-    message of a start-up error is written.
+    message of a start-up error is written. An API server gets further file descriptors.
     """
-    role, pipe = sys.argv[1], int(sys.argv[2])
-    os.set_inheritable(pipe, False)
+    role, (pipe, *fds) = sys.argv[1], map(int, sys.argv[2:])
+    for fd in (pipe, *fds):
+        os.set_inheritable(fd, False)
     if line := sys.stdin.buffer.readline():
         threading.Thread(target=_stop_with_launcher, daemon=True).start()
         settings = decode_settings(line)
-        configure_logging(role, settings.log_format)
+        configure_logging("gateway" if role == API_SERVER else role, settings.log_format)
         # The launcher reads only after the exit, so the text must fit the pipe.
-        run_service(role, settings, lambda text: os.write(pipe, text.encode(errors="replace")[:4096]))
+        run_service(
+            role, settings, lambda text: os.write(pipe, text.encode(errors="replace")[:4096]), fds=fds
+        )
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ The checks come before the weights are fetched, so that a mistake is reported be
 """
 
 import asyncio
+import sys
 from dataclasses import replace
 
 from daybreak_cli.http import fetch_status, post_json
@@ -46,6 +47,7 @@ def start(settings: Settings) -> None:
         return
     check_variables()
     check_grpcio_version()
+    _check_api_server_count(settings)
     _check_metrics_port(settings)
     port = open_metrics_port(settings.role, settings)
     settings = resolve_device(settings)  # Probing an accelerator takes seconds, so /health opens first.
@@ -164,6 +166,12 @@ def _check_store(settings: Settings) -> None:
         )
     if settings.kv_transport == "mooncake":
         load_engine(settings)
+
+
+def _check_api_server_count(settings: Settings) -> None:
+    has_gateway = settings.role in (None, "gateway") and not settings.join
+    if has_gateway and settings.api_server_count > 1 and sys.platform != "linux":
+        raise SetupError("--api-server-count needs Linux, which spreads a port's connections. Leave it out.")
 
 
 def _check_metrics_port(settings: Settings) -> None:

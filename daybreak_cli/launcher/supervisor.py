@@ -3,33 +3,24 @@
 import asyncio
 import contextlib
 import logging
-import os
 import secrets
 import shlex
-import signal
-import sys
 import time
 from dataclasses import replace
 from typing import Any
 
 from daybreak_cli.http import fetch_status
 from daybreak_cli.launcher.private_redis import PrivateRedis
-from daybreak_cli.launcher.service import STOP_SECONDS, on_stop_signal
+from daybreak_cli.launcher.process import ServiceProcess
+from daybreak_cli.launcher.service import on_stop_signal
 from daybreak_core.architectures.description import Model
 from daybreak_core.errors import SetupError
 from daybreak_core.host.generated_secrets import api_key_path, needs_generated_key
 from daybreak_core.mesh.addresses import WILDCARDS, join_address
 from daybreak_core.settings import DEFAULT_REVISION, Role, Settings
-from daybreak_core.settings.serialization import encode_settings
 
 logger = logging.getLogger(__name__)
 
-# The delay before a restart doubles with each one.
-FIRST_RESTART_SECONDS = 0.1
-# This is well below the 60 s for which a request waits for a worker.
-MAX_RESTART_SECONDS = 5.0
-# The restart delay is reset for a service that has run this long.
-STABLE_SECONDS = 30.0
 # Workers started with --join exit once the gateway has been unreachable for this long.
 ORPHAN_SECONDS = 30.0
 # The private Redis is restarted after it has left this many pings in a row unanswered.
@@ -59,59 +50,6 @@ def launch(settings: Settings, model: Model) -> None:
                 settings, redis=redis.url, mesh_token=settings.mesh_token or secrets.token_hex()
             )
         asyncio.run(Launcher(settings, roles, redis).run())
-
-
-class ServiceProcess:
-    """Runs one service as a child process. The same object is used for each restart."""
-
-    def __init__(self, settings: Settings, role: Role) -> None:
-        self.role = role
-        self.pid: int | None = None
-        # Whether the last run ended with a drain or a stop, and not with a failure.
-        self.exited_cleanly = False
-        # `settings.role` stays None, which tells a worker that it shares this host with other services.
-        self._settings = settings
-
-    async def run_once(self) -> str:
-        """Start the service's process, wait until it exits, and return a sentence that says why it exited.
-
-        Cancelling the call stops the process.
-        """
-        reading, writing = os.pipe()
-        with os.fdopen(reading, "rb") as reasons:
-            try:
-                process = await asyncio.create_subprocess_exec(
-                    *(sys.executable, "-P", "-m", "daybreak_cli.launcher.service", self.role, str(writing)),
-                    stdin=asyncio.subprocess.PIPE,
-                    pass_fds=[writing],
-                    # Ctrl-C then reaches only the launcher, so a child's exit is not mistaken for a crash.
-                    start_new_session=True,
-                )
-            finally:
-                os.close(writing)
-            assert process.stdin is not None
-            self.pid = process.pid
-            try:
-                process.stdin.write(encode_settings(self._settings))
-                code = await process.wait()
-            finally:
-                process.stdin.close()  # Tells the service to stop.
-                try:
-                    await asyncio.wait_for(process.wait(), STOP_SECONDS + 1)
-                except TimeoutError:
-                    process.kill()
-                    await process.wait()
-            self.exited_cleanly = code == 0
-            return reasons.read().decode(errors="replace") or self._describe_exit(code)
-
-    def _describe_exit(self, code: int) -> str:
-        if code == -signal.SIGKILL:
-            return f"The {self.role} service was killed. If nobody did that, the host ran out of memory."
-        if code == 0:
-            return f"The {self.role} service was drained or stopped."
-        if code < 0:
-            return f"The {self.role} service ended on a signal: {signal.strsignal(-code)}."
-        return f"The {self.role} service exited with status {code}."
 
 
 class Launcher:
@@ -157,20 +95,14 @@ class Launcher:
         A worker that exits cleanly is not restarted if its model revision no longer gets traffic. An exit
         during start-up raises SetupError.
         """
-        delay = FIRST_RESTART_SECONDS
         while True:
-            started = time.monotonic()
             reason = await child.run_once()
             if not self._was_ready:
                 raise SetupError(reason)
             if child.exited_cleanly and await asyncio.to_thread(self._is_replaced, child):
                 logger.info("%s Its revision is no longer in use, so it is not restarted.", reason)
                 await asyncio.Event().wait()
-            if time.monotonic() - started > STABLE_SECONDS:
-                delay = FIRST_RESTART_SECONDS
-            logger.warning("%s Restarting %s in %.1f s.", reason, child.role, delay)
-            await asyncio.sleep(delay)
-            delay = min(delay * 2, MAX_RESTART_SECONDS)
+            await child.wait_to_restart(reason)
 
     async def _watch(self) -> None:
         """Poll the gateway until all services are ready, print the ready message, and run until cancelled.

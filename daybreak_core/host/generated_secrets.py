@@ -52,8 +52,8 @@ def generated_api_key() -> str:
 def share_key_with_local_clients(host: str, port: int) -> Iterator[None]:
     """Let this user's client commands call the gateway at `host` and `port` without --api-key.
 
-    While the context is open, a state file records that this process listens at that address and accepts the
-    generated API key. `local_api_key` reads the file.
+    While the context is open, a state file records that this process or its children listen at that address
+    and accept the generated API key. `local_api_key` reads the file.
     """
     path = _listener_path(port)
     with contextlib.suppress(OSError):  # On a read-only folder, clients need --api-key.
@@ -80,7 +80,10 @@ def local_api_key(host: str, port: int) -> str | None:
             for each in psutil.net_connections("tcp")
             if each.status == psutil.CONN_LISTEN and each.laddr and each.laddr.port == port
         }
-        if listeners == {gateway["pid"]}:
+        # With --api-server-count, the listeners are the gateway's child processes.
+        if listeners and all(
+            pid and gateway["pid"] in (pid, psutil.Process(pid).ppid()) for pid in listeners
+        ):
             return read_state(api_key_path()).strip()
     return None
 

@@ -215,7 +215,8 @@ class Node(AdminServicer):
         `DRAIN_GRACE_SECONDS`, and is cut short at --drain-timeout.
         """
         await self._drain_signal.drain_requested.wait()
-        logger.info("%s is draining.", self.id)
+        if not self.members.me.parent:
+            logger.info("%s is draining.", self.id)
         self.members.announce_soon(replace(self.members.me, state="draining"))
         clock = asyncio.get_running_loop().time
         start = clock()

@@ -69,9 +69,9 @@ def credentials(settings: Settings) -> Metadata:
 def bind(server: grpc.aio.Server, host: str, port: int, flag: str, tls: grpc.ServerCredentials | None) -> int:
     """Make `server` listen on an address, and return the bound port. Raises a SetupError naming `flag`.
 
-    Port 0 picks a free port. With `tls` None, the port is plaintext.
+    Port 0 picks a free port. With `tls` None, the port is plaintext. gRPC does not say why a port cannot be
+    bound, so call `check_port` first.
     """
-    check_port(host, port, flag)
     address = join_address(host, port)
     try:
         return server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
@@ -87,6 +87,7 @@ def internal_server(settings: Settings, host: str, port: int) -> tuple[grpc.aio.
     """
     server = grpc.aio.server(interceptors=[_AuthInterceptor(credentials(settings))], options=SERVER_OPTIONS)
     tls = mesh_credentials(settings)
+    check_port(host, port, "--listen")
     return server, bind(server, host, port, "--listen", tls[0] if tls else None)
 
 

@@ -30,14 +30,15 @@ def check_variables() -> None:
 
     Call this before the OpenTelemetry SDK reads any variable.
 
-    This edits `os.environ`: values are stripped, empty ones are unset, and an unsupported exporter, protocol
-    or propagator is dropped with a warning. If export is on, an unreadable TLS file, or a client key or
-    certificate without the other, raises a SetupError, since the OpenTelemetry specification has no default
-    to fall back on for those.
+    This edits `os.environ`: values are stripped, empty ones are unset, and a malformed limit or an
+    unsupported exporter, protocol or propagator is dropped with a warning. If export is on, an unreadable TLS
+    file, or a client key or certificate without the other, raises a SetupError, since the OpenTelemetry
+    specification has no default to fall back on for those.
     """
     logging.getLogger("opentelemetry").addHandler(_REDACTOR)
     for name, value in _variables().items():
         _set(name, value.strip())  # The SDK misreads an empty value, and one that ends in a newline.
+    drop_malformed_limits()
     for name, choices in _CHOICES.items():
         given = _listed(name)
         if (supported := [item for item in given if item in choices]) != given:
@@ -48,6 +49,17 @@ def check_variables() -> None:
         if bool(key) != bool(certificate):
             names = _otlp_name("CLIENT_KEY"), _otlp_name("CLIENT_CERTIFICATE")
             raise SetupError(f"{' and '.join(names)} go together. Give both.")
+
+
+def drop_malformed_limits() -> None:
+    """Unset, with a warning, each OTEL_*_LIMIT variable that the SDK would reject.
+
+    Call this before the SDK is imported, since the import itself raises for some of them.
+    """
+    for name, value in _variables().items():
+        if name.endswith("_LIMIT") and not re.fullmatch("[0-9]*", value.strip()):
+            logger.warning("Ignoring %s, which must be a whole number, 0 or more.", name)
+            del os.environ[name]
 
 
 def export_protocol() -> str | None:

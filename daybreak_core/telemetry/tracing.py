@@ -5,7 +5,6 @@ No span may hold a prompt, a reply, an API key, or an error's message, which cou
 
 import contextlib
 import logging
-import os
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -15,7 +14,7 @@ import grpc
 from opentelemetry import context, trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import SpanLimits, SpanProcessor, TracerProvider, sampling
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider, sampling
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -58,7 +57,6 @@ class Tracing:
         attributes |= {"daybreak.zone": zone} if zone else {}
         check_variables()
         processor = _export_processor()
-        _drop_malformed_limits()
         self._provider = TracerProvider(
             _sampler(role, is_exported=processor is not None),
             Resource.create(attributes).merge(OTELResourceDetector().detect()),
@@ -138,16 +136,6 @@ class activate_span:
 
     def __exit__(self, *_: object) -> None:
         context.detach(self._token)
-
-
-def _drop_malformed_limits() -> None:
-    """Unset all OTEL_*_LIMIT variables if the SDK rejects one, so that the service can still start."""
-    try:
-        SpanLimits()
-    except ValueError as error:
-        logger.warning("Ignoring every OTEL_*_LIMIT, since one is not valid: %s", redact(str(error)))
-        for name in [name for name in os.environ if name.startswith("OTEL_") and name.endswith("_LIMIT")]:
-            del os.environ[name]
 
 
 def _export_processor() -> SpanProcessor | None:

@@ -4,11 +4,13 @@ import asyncio
 import socket
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from typing import Self
 
 from prometheus_client import Metric
 
 from daybreak.v1.revision_pb2 import GetStatsResponse
 from daybreak_core.mesh.membership import Member
+from daybreak_core.mesh.node import Node
 from daybreak_core.mesh.shutdown import DrainSignal
 from daybreak_core.tasks import first_of
 from gateway.admission.queue import Capacity
@@ -27,21 +29,30 @@ class CoordinatorClient:
     Parts of the gateway take `CoordinatorClient | None`, where None means that the gateway is one process.
     """
 
-    def __init__(self, index: int, counts: CountTable, drain_signal: DrainSignal) -> None:
-        """Create the client of the API server with this index. Call `connect` next."""
+    member: Member  # The coordinator's record.
+    _index: int
+
+    def __init__(self, end: socket.socket, counts: CountTable, drain_signal: DrainSignal) -> None:
+        """Create a client, which `async with` connects through this process's end of the socket pair."""
         self.link = Link(self._handle)
         # The gateway's parts replace these hooks, which give what this process reports to the coordinator.
         self.metrics: Callable[[], Iterable[Metric]] = tuple
         self.activity: Callable[[], messages.Activity] = messages.Activity
         self.canary_stats: Callable[[str], GetStatsResponse] = lambda rollout: GetStatsResponse()
-        self._index, self._counts, self._drain_signal = index, counts, drain_signal
+        self._end, self._counts, self._drain_signal = end, counts, drain_signal
         self._tickets = Tickets()
         self._bans: dict[str, dict[tuple[str, bytes], float]] = defaultdict(dict)
 
-    async def connect(self, end: socket.socket) -> Member:
-        """Connect through this process's end of the socket pair, and return the coordinator's record."""
-        await self.link.connect(end)
-        return Member(**await self.link.call(messages.Hello()))
+    async def __aenter__(self) -> Self:
+        await self.link.connect(self._end)
+        self._index, record = await self.link.call(messages.Hello())
+        self.member = Member(**record)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._report()
+        self.link.close()
+        await self.link.closed.wait()
 
     def count(self, name: str) -> Count:
         """Return the count of this name that all API servers add to."""
@@ -58,15 +69,23 @@ class CoordinatorClient:
         """
         return self._bans[name]
 
-    async def run(self) -> None:
-        """Report to the coordinator regularly, and return if it has gone."""
-        await first_of(self.link.closed.wait(), self._keep_reporting(), self._pass_on_drain())
+    async def run(self, node: Node, next_change: Callable[[], asyncio.Event]) -> None:
+        """Keep the coordinator informed, and return if it has gone. Call this once the process is listening.
 
-    async def close(self) -> None:
-        """Send a last report, and disconnect."""
-        self._report()
-        self.link.close()
-        await self.link.closed.wait()
+        `next_change` returns an event that is set when the readiness of this process's `node` may next
+        change.
+        """
+        await first_of(
+            self.link.closed.wait(),
+            self._report_readiness(node, next_change),
+            self._keep_reporting(),
+            self._pass_on_drain(),
+        )
+
+    async def _report_readiness(self, node: Node, next_change: Callable[[], asyncio.Event]) -> None:
+        while True:
+            self.link.send(messages.Readiness(node.can_serve(), node.waits_for_workers()))
+            await next_change().wait()
 
     async def _keep_reporting(self) -> None:
         while True:

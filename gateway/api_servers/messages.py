@@ -18,7 +18,7 @@ class _Message(msgspec.Struct, tag=True, array_like=True):
 
 
 class Hello(_Message):
-    """Asks who the coordinator is. The reply is the fields of its `Member`."""
+    """Opens the link. The reply is the API server's index, and the fields of the coordinator's `Member`."""
 
 
 class Loaded(_Message):

@@ -5,8 +5,11 @@ import math
 import time
 from weakref import WeakKeyDictionary
 
+from msgspec.structs import asdict, replace
+
 from daybreak_core.chat.messages import Json
 from gateway.api.http.encoding import encode
+from gateway.api_servers.messages import Activity, GetActivity
 from gateway.console.history import ChartHistory
 from gateway.console.members import MemberPoller
 from gateway.console.timelines import RequestTimelines
@@ -21,7 +24,8 @@ TOKEN_COUNT_INTERVAL_SECONDS = 1.0
 class ConsoleState:
     """Builds the JSON that the web console shows: services, models, charts and recent requests.
 
-    Request data comes from the gateway's tracing spans. The result is served at `/admin/console`.
+    Request data comes from the gateway's tracing spans. The result is served at `/admin/console`. An API
+    server reports its own requests to the coordinator, and gets those of the whole gateway from it.
     """
 
     def __init__(self, gateway: Gateway) -> None:
@@ -34,42 +38,54 @@ class ConsoleState:
         self._counted = WeakKeyDictionary[RevisionMetrics, float]()
         self._lock = asyncio.Lock()
         self._answer, self._answered_at = "", -math.inf
+        if gateway.coordinator:
+            gateway.coordinator.activity = lambda: replace(self._activity(), history=self._history.take())
 
     async def as_json(self) -> str:
         """Return the current state as JSON text, which is reused for `CACHE_SECONDS`."""
         async with self._lock:
             if time.monotonic() - self._answered_at >= CACHE_SECONDS:
-                self._answer = encode(self._describe(await self._poller.services()))
+                self._answer = encode(await self._describe())
                 self._answered_at = time.monotonic()
         return self._answer
 
-    def _describe(self, services: list[Json]) -> Json:
-        node, catalog = self._gateway.node, self._gateway.catalog
-        revisions = catalog.revisions()
+    async def _describe(self) -> Json:
+        gateway, services = self._gateway, await self._poller.services()
+        node, catalog = gateway.node, gateway.catalog
+        if gateway.coordinator:
+            activity = await gateway.coordinator.link.call(GetActivity())
+        else:
+            activity = asdict(self._activity()) | {"history": self._history.describe(time.monotonic())}
         return {
             "gateway": {
-                "id": node.id,
+                "id": node.members.me.service_id,
                 "zone": node.members.me.zone,
                 "draining": node.draining,
                 "redis_away": node.members.redis_away,
                 "missing_roles": catalog.missing_roles(),
-                "running": self._timelines.running,
+                "running": activity["running"],
                 "max_num_seqs": sum(revision.router.num_slots for revision in catalog.models()),
-                "waiting": sum(revision.queue.num_waiting for revision in revisions),
-                "calls": {
-                    worker: gauge.calls
-                    for revision in revisions
-                    for worker, gauge in revision.router.loads.of.items()
-                    if gauge.last_turn
-                },
+                "waiting": activity["waiting"],
+                "calls": activity["calls"],
             },
             "services": services,
             "served": [revision.model.name for revision in catalog.models()],
             "models": catalog.describe(),
-            "history": self._history.describe(time.monotonic()),
-            "requests": self._timelines.describe(),
+            "history": activity["history"],
+            "requests": activity["requests"],
             "now": time.time(),
         }
+
+    def _activity(self) -> Activity:
+        """Return this process's counts of requests and its timelines, without the history."""
+        revisions = self._gateway.catalog.revisions()
+        loads = (item for revision in revisions for item in revision.router.loads.of.items())
+        return Activity(
+            running=self._timelines.running,
+            waiting=sum(revision.queue.num_waiting for revision in revisions),
+            calls={worker: load.calls for worker, load in loads if load.last_turn},
+            requests=self._timelines.describe(),
+        )
 
     def _record_request(self, timeline: Json) -> None:
         """Add a finished request's latencies and prompt tokens to the charts.

@@ -59,7 +59,7 @@ class RequestTimelines:
     def on_end(self, request: RequestSpans) -> None:
         numbered, summary = (request, self._open.pop(request)), _summary(request.root)
         self._ended.append(numbered)
-        if summary["failovers"] or summary["outcome"] == "failed":
+        if is_troubled(summary):
             self._troubled.append(numbered)
         self._on_finish(summary)
 
@@ -71,6 +71,11 @@ class RequestTimelines:
         running = itertools.islice(reversed(self._open.items()), MAX_RECENT)
         by_number = {number: request for request, number in (*running, *self._ended, *self._troubled)}
         return [_timeline(by_number[number], number) for number in sorted(by_number, reverse=True)]
+
+
+def is_troubled(timeline: Json) -> bool:
+    """Return whether the request failed or had a failover, for which it stays listed longer."""
+    return bool(timeline["failovers"] or timeline["outcome"] == "failed")
 
 
 def _summary(root: RecordedSpan) -> Json:

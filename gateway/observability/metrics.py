@@ -29,6 +29,8 @@ ROUTES = ("split", "local")
 FAILOVER_REASONS = ("worker_lost", "step_failed", "embeddings_lost", "turned_away", "revision_failed")
 FAILURE_REASONS = ("internal", "no_worker", "too_many_failures", "deadline_exceeded")
 REJECTION_REASONS = ("overloaded", "rate_limit_exceeded")
+# The gauges that are 0 or 1. Those of a gateway's API servers are not added up, unlike the other gauges.
+FLAGS = (f"{PREFIX}_api_keys_file_broken", f"{PREFIX}_promotion_save_failing")
 
 
 class RevisionMetrics:

@@ -148,12 +148,16 @@ class Rollouts(CanaryServicer):
 
     async def GetStats(self, request: GetStatsRequest, context: object) -> GetStatsResponse:
         """Return this gateway's canary statistics for a rollout."""
-        return self._traffic.state_of(request.rollout).stats.report()
+        return self.own_stats(request.rollout)
+
+    def own_stats(self, rollout: str) -> GetStatsResponse:
+        """Return the canary statistics of the requests that this process has served in a rollout."""
+        return self._traffic.state_of(rollout).stats.report()
 
     async def _stats_of(self, gateway: Member, rollout: str) -> GetStatsResponse | None:
         request = GetStatsRequest(rollout=rollout)
         if gateway.id == self._node.id:
-            return await self.GetStats(request, None)
+            return self.own_stats(rollout)
         with contextlib.suppress(grpc.aio.AioRpcError):
             stub = CanaryStub(self._node.channels.get(gateway.address))
             return await stub.GetStats(request, timeout=STATS_TIMEOUT_SECONDS)

@@ -29,7 +29,6 @@ from gateway.streaming.positions import StreamPosition
 SERVICE_NAME = "daybreak.v1.Inference"
 SERVER_OPTIONS = (
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-    ("grpc.so_reuseport", 0),
     # Find clients that vanished, and let the others ping through a long silent prefill.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.http2.max_pings_without_data", 0),
@@ -44,13 +43,15 @@ Context = grpc.aio.ServicerContext[Any, Any]
 class GrpcServer(grpc.aio.ServerInterceptor):
     """Owns the public gRPC server, and checks the API key of every call except health checks.
 
-    The server is created before the model is loaded, so that start-up fails early if the port is in use.
+    The server can be bound before the model is loaded, so that start-up fails early if the port is in use.
     """
 
     _gateway: Gateway
 
-    def __init__(self) -> None:
-        self.server = grpc.aio.server(interceptors=[self], options=SERVER_OPTIONS)
+    def __init__(self, *, shares_port: bool) -> None:
+        """Create the server. With `shares_port`, the gateway's other API servers may listen on its port."""
+        options = (*SERVER_OPTIONS, ("grpc.so_reuseport", int(shares_port)))
+        self.server = grpc.aio.server(interceptors=[self], options=options)
         self._health = health.aio.HealthServicer()
 
     async def start(self, gateway: Gateway) -> None:

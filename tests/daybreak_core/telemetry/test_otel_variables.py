@@ -62,6 +62,7 @@ def test_what_turns_export_on(monkeypatch, variables, protocol):
         ("OTEL_BSP_SCHEDULE_DELAY", "5s"),
         ("OTEL_BSP_MAX_QUEUE_SIZE", "-7"),
         ("OTEL_SPAN_EVENT_COUNT_LIMIT", "many"),
+        ("OTEL_LINK_ATTRIBUTE_COUNT_LIMIT", "-7"),
     ],
 )
 @pytest.mark.parametrize("protocol", PROTOCOLS)
@@ -128,6 +129,12 @@ def test_a_value_that_fails_only_at_export_is_logged_and_not_quoted(monkeypatch,
     with Collector("http/protobuf") as collector:
         assert exported(monkeypatch, collector, variables | {f"{OTLP}TIMEOUT": "1"}) == []
     assert "ERROR" in caplog.text and "sword" not in caplog.text
+
+
+def test_a_limit_that_the_sdk_reads_at_its_import_gives_no_traceback(monkeypatch, tmp_path):
+    monkeypatch.setenv("OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT", "many")
+    errors = daybreak("serve", tmp_path, "--port", 0, "--grpc-port", 0).stderr
+    assert "Ignoring OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT" in errors and "Traceback" not in errors
 
 
 def test_an_unreadable_certificate_stops_the_start_before_the_model_is_read(monkeypatch, tmp_path):

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import psutil
 
-from daybreak_cli.launcher.service import STOP_SECONDS
+from daybreak_cli.launcher.process import STOP_SECONDS
 from daybreak_cli.launcher.startup import start
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
