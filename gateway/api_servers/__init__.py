@@ -9,4 +9,5 @@ see. It keeps whatever must exist only once. With the default of one process, no
 - `client` is an API server's side of the coordinator, and `remote_queue` its side of one queue.
 - `link` carries the `messages` between the two.
 - `counts` holds the numbers that are read too often for a message, in shared memory.
+- `records` holds the tables that seldom change, of which each process has a copy.
 """

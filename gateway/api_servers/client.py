@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Self
 
@@ -17,6 +16,7 @@ from gateway.admission.queue import Capacity
 from gateway.api_servers import messages
 from gateway.api_servers.counts import Count, CountTable
 from gateway.api_servers.link import Link
+from gateway.api_servers.records import Records
 from gateway.api_servers.remote_queue import RemoteQueue, Tickets
 
 # An API server that is killed loses what it has counted since its last report.
@@ -41,7 +41,7 @@ class CoordinatorClient:
         self.canary_stats: Callable[[str], GetStatsResponse] = lambda rollout: GetStatsResponse()
         self._end, self._counts, self._drain_signal = end, counts, drain_signal
         self._tickets = Tickets()
-        self._bans: dict[str, dict[tuple[str, bytes], float]] = defaultdict(dict)
+        self._records: dict[str, Records] = {}
 
     async def __aenter__(self) -> Self:
         await self.link.connect(self._end)
@@ -62,12 +62,10 @@ class CoordinatorClient:
         """Return the gateway's one queue for the revision "MODEL:REVISION", whose workers have `capacity`."""
         return RemoteQueue(self.link, self._tickets, name, capacity)
 
-    def bans(self, name: str) -> dict[tuple[str, bytes], float]:
-        """Return the dict into which other API servers' bans for the revision "MODEL:REVISION" are written.
-
-        It maps a tenant and a prompt's digest to the monotonic time at which the ban ends.
-        """
-        return self._bans[name]
+    def records(self, table: str) -> Records:
+        """Return this process's copy of the table of this name that all API servers write to."""
+        # This is atomic, as it must be, since a `Revision` is built in a thread.
+        return self._records.setdefault(table, Records(table, self.link.send))
 
     async def run(self, node: Node, next_change: Callable[[], asyncio.Event]) -> None:
         """Keep the coordinator informed, and return if it has gone. Call this once the process is listening.
@@ -113,8 +111,8 @@ class CoordinatorClient:
                 self._report()
             case messages.GetCanaryStats(rollout):
                 return self.canary_stats(rollout).SerializeToString()
-            case messages.Ban(quarantine, tenant, digest, until):
-                self._bans[quarantine][tenant, digest] = until
+            case messages.Record(table):
+                self.records(table).apply(message)
             case messages.Drain():
                 self._drain_signal.drain_requested.set()
         return None

@@ -8,9 +8,9 @@ API servers. If it ends, so do they.
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import socket
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
@@ -37,6 +37,7 @@ from gateway.api_servers.counts import CountTable
 from gateway.api_servers.link import Link
 from gateway.api_servers.merged_metrics import MergedMetrics
 from gateway.api_servers.queues import QueueMessage, Queues
+from gateway.api_servers.records import Key, Records
 from gateway.console.merged_activity import MergedActivity
 from gateway.ports import log_ports, protect_ports, reserve_port
 
@@ -89,6 +90,7 @@ class _ApiServer:
         self.is_loaded = False
         self.readiness: messages.Readiness | None = None  # None until it listens.
         self.missed_reports = 0
+        self.own_records: set[tuple[str, Key]] = set()  # The table and key of those that end with it.
 
 
 class Coordinator(CanaryServicer):
@@ -100,11 +102,11 @@ class Coordinator(CanaryServicer):
         self._all_loaded, self._all_listening = asyncio.Event(), asyncio.Event()
         self._queues = Queues(settings.max_queued_requests)
         self._quotas = Quotas(node)
-        self._bans: list[messages.Ban] = []
+        self._records: dict[str, Records] = {}  # By table. A restarted API server gets them from here.
         self._metrics, self._activity = MergedMetrics(), MergedActivity()
         # By rollout: the latest serialized statistics of each API server, including those that have ended.
         self._canary_stats: dict[str, dict[_ApiServer, bytes]] = defaultdict(dict)
-        self._cpu_seconds = 0.0
+        self._cpu_seconds, self._peak_memory = 0.0, 0
         node.metrics = self._collect_metrics
         node.can_serve = lambda: any(each.can_serve for each in self._readiness())
         node.waits_for_workers = lambda: any(each.waits_for_workers for each in self._readiness())
@@ -155,6 +157,8 @@ class Coordinator(CanaryServicer):
         self._servers.remove(server)
         self._counts.clear(server.index)
         self._queues.remove(server.link)
+        for table, key in server.own_records:
+            self._pass_on_record(server, messages.Record(table, key, None, 0))
         self._metrics.remove(server)
         self._activity.remove(server)
         return reason
@@ -180,8 +184,8 @@ class Coordinator(CanaryServicer):
             return self._queues.handle(server.link, message)
         match message:
             case messages.Hello():
-                for ban in self._bans:
-                    server.link.send(ban)
+                for record in (record for table in self._records.values() for record in table.all()):
+                    server.link.send(record)
                 return server.index, asdict(self._node.members.me)
             case messages.Loaded():
                 # If the first to load listened at once, it would get all the connections that are waiting.
@@ -201,12 +205,18 @@ class Coordinator(CanaryServicer):
                 return self._describe_activity()
             case messages.ChargeOffline(tenant, amounts, must_fit):
                 return self._quotas.charge_offline(tenant, amounts, must_fit=must_fit)
-            case messages.Ban():
-                self._bans = [ban for ban in self._bans if ban.until > time.monotonic()] + [message]
-                self._send_to_all(message)
+            case messages.Record():
+                self._pass_on_record(server, message)
             case messages.Drain():
                 self._drain_signal.drain_requested.set()
         return None
+
+    def _pass_on_record(self, sender: _ApiServer, record: messages.Record) -> None:
+        if record.until == math.inf:
+            sender.own_records.add((record.table, record.key))
+        self._records.setdefault(record.table, Records(record.table)).apply(record)
+        for server in self._servers - {sender}:
+            server.link.send(record)
 
     def _set_if_all(self, event: asyncio.Event, holds: Callable[[_ApiServer], bool]) -> None:
         if sum(map(holds, self._servers)) == self._settings.api_server_count:
@@ -249,12 +259,15 @@ class Coordinator(CanaryServicer):
         """Return the CPU time and the resident memory of the coordinator and its API servers together."""
         times = os.times()  # The children's times are those of the processes that have ended.
         cpu_seconds = times.user + times.system + times.children_user + times.children_system
-        memory = [psutil.Process().memory_info().rss]
+        memory = psutil.Process().memory_info().rss
         for pid in filter(None, (server.process.pid for server in self._servers)):
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(pid)
                 cpu_seconds += sum(process.cpu_times()[:2])
-                memory.append(process.memory_info().rss)
+                memory += process.memory_info().rss
         # A process that ends during the reading is in neither sum.
         self._cpu_seconds = max(self._cpu_seconds, cpu_seconds)
-        return StatusResponse(cpu_seconds=self._cpu_seconds, memory_bytes=sum(memory))
+        self._peak_memory = max(self._peak_memory, memory)
+        return StatusResponse(
+            cpu_seconds=self._cpu_seconds, memory_bytes=memory, peak_memory_bytes=self._peak_memory
+        )

@@ -4,6 +4,8 @@ Both ends run the same code on one host, so messages have no version, and monoto
 A message whose docstring names a reply is sent with `Link.call`, and any other with `Link.send`.
 """
 
+from typing import Any
+
 import msgspec
 
 from daybreak_core.chat.messages import Json
@@ -142,12 +144,12 @@ class GetCanaryStats(_Message):
 # In both directions: the coordinator passes these on to the other API servers.
 
 
-class Ban(_Message):
-    """Sets a tenant's prompt aside until a monotonic time, in the quarantine named "MODEL:REVISION"."""
+class Record(_Message):
+    """Sets a value in a `Records` table until a monotonic time. A time that has passed removes the value."""
 
-    quarantine: str
-    tenant: str
-    digest: bytes
+    table: str
+    key: tuple[str, bytes]
+    value: Any
     until: float
 
 
@@ -157,5 +159,5 @@ class Drain(_Message):
 
 Message = (
     Hello | Loaded | Readiness | WorkerCapacity | Reserve | Join | Leave | ChargeOffline | Report | Scrape
-    | GetActivity | Start | Preempt | SendReport | GetCanaryStats | Ban | Drain
+    | GetActivity | Start | Preempt | SendReport | GetCanaryStats | Record | Drain
 )  # fmt: skip

@@ -12,15 +12,16 @@ A reply is deterministic, so a request that kills a worker does so again at abou
 
 The evidence is kept by tenant and prompt, for up to SUSPICION_SECONDS, so a client that gives up and sends
 again does not reset it. Evidence and bans are in each gateway's memory: only the lock of step 2, one for each
-model revision, is shared. The API servers of one gateway also tell each other of bans.
+model revision, is shared. The API servers of one gateway share its evidence, bans and reserved worker.
 """
 
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 from redis.exceptions import RedisError
 
@@ -28,7 +29,7 @@ from daybreak_core.errors import RequestError
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.node import Node
 from gateway.api_servers.client import CoordinatorClient
-from gateway.api_servers.messages import Ban
+from gateway.api_servers.records import Records
 from gateway.errors import ServingError
 from gateway.requests.prompts import Prompt
 from gateway.routing.attempts import AttemptError, StepError, TurnedAwayError, run_control
@@ -41,7 +42,6 @@ logger = logging.getLogger(__name__)
 BAN_SECONDS = 600.0
 # Longer than it takes a hung worker to be ended and a large model to be loaded again.
 SUSPICION_SECONDS = 3600.0
-MAX_SUSPICIONS = 4096
 DRAIN_SECONDS = 5.0
 # Workers that one outage takes may die this far apart.
 OUTAGE_SECONDS = 0.5
@@ -63,8 +63,8 @@ class _IsolationLock:
     for another's crash. While Redis is unreachable, every gateway acts as if it held the lock.
     """
 
-    def __init__(self, node: Node, name: str, on_acquired: Callable[[], None]) -> None:
-        self._node, self._key, self._on_acquired = node, f"{node.key_prefix}isolation:{name}", on_acquired
+    def __init__(self, node: Node, name: str, on_change: Callable[[], None]) -> None:
+        self._node, self._key, self._on_change = node, f"{node.key_prefix}isolation:{name}", on_change
         self._script = node.redis.register_script(_HOLD_LOCK)
         self._task: asyncio.Task[None] | None = None
         self._is_wanted = self.is_held = False
@@ -72,7 +72,7 @@ class _IsolationLock:
     def request(self) -> None:
         """Start taking the lock in the background, and keep renewing it until `release`.
 
-        `on_acquired` is called each time that the lock becomes held.
+        `on_change` is called each time that the lock is taken, or is lost to another gateway.
         """
         self._is_wanted = True
         if self._task is None or self._task.done():
@@ -86,8 +86,8 @@ class _IsolationLock:
             while self._is_wanted:
                 was_held = self.is_held
                 self.is_held = await self._hold(LOCK_EXPIRY_MILLISECONDS) and self._is_wanted
-                if self.is_held and not was_held:
-                    self._on_acquired()
+                if self.is_held != was_held:
+                    self._on_change()
                 await asyncio.sleep(LOCK_POLL_SECONDS)
             await self._hold(milliseconds=1)  # Unlock. The lock may be wanted again when this returns.
 
@@ -107,29 +107,29 @@ class Quarantine:
 
     def __init__(self, router: Router, node: Node, name: str, coordinator: CoordinatorClient | None) -> None:
         """Start with no suspected requests. `name` is "MODEL:REVISION", and names the lock in Redis."""
-        self._router, self._name, self._coordinator = router, name, coordinator
-        self._lock = _IsolationLock(node, name, router.notify)
+        self._router = router
+        self._lock = _IsolationLock(node, name, self._announce_isolation)
         self._suspects: list[RetryState] = []  # The first is being isolated, and the rest wait.
         self._reserved: Member | None = None  # The worker of the present isolated attempt.
         # The workers that were thought alive, and those known to be dead, when that attempt began.
         self._alive: set[Member] = set()
         self._dead: set[Member] = set()
-        self._banned_until = coordinator.bans(name) if coordinator else {}
-        self._suspicions: dict[tuple[str, bytes], tuple[Suspicion, float]] = {}  # With expiry, oldest first.
+        table = coordinator.records if coordinator else Records
+        # Both by `RetryState.key`. A suspicion is stored as its fields.
+        self._bans, self._suspicions = table(f"bans {name}"), table(f"suspicions {name}")
+        # For each of the gateway's processes that holds the lock: its reserved worker's id, if it has one.
+        self._isolations, self._own_key = table(f"isolations {name}"), (node.id, b"")
+        self._isolations.on_change = router.notify
         self._verdicts: set[asyncio.Task[bool]] = set()  # The event loop holds tasks only weakly.
 
     def check(self, tenant: str, prompt: Prompt) -> None:
         """Raise RequestError if this tenant's prompt is temporarily banned for having crashed workers."""
-        if self._banned_until:
-            now = time.monotonic()
-            for key in [key for key, until in self._banned_until.items() if until <= now]:
-                del self._banned_until[key]
-            if until := self._banned_until.get((tenant, prompt.digest())):
-                raise RequestError(
-                    f"Workers failed repeatedly while serving this prompt, so it is set aside for "
-                    f"{until - now:.0f} s more. Change it, and tell the server's operator.",
-                    code="request_set_aside",
-                )
+        if self._bans and (ban := self._bans.get((tenant, prompt.digest()))):
+            raise RequestError(
+                f"Workers failed repeatedly while serving this prompt, so it is set aside for "
+                f"{ban.until - time.monotonic():.0f} s more. Change it, and tell the server's operator.",
+                code="request_set_aside",
+            )
 
     def recall(self, state: RetryState) -> None:
         """Load into `state` the worker crashes recorded for earlier requests of this tenant and prompt.
@@ -137,8 +137,8 @@ class Quarantine:
         This replaces `state.suspicion`, with an empty record if nothing is remembered or the record has
         expired.
         """
-        remembered = self._suspicions.get(state.key) if self._suspicions else None
-        state.suspicion = remembered[0] if remembered and remembered[1] > time.monotonic() else Suspicion()
+        record = self._suspicions.get(state.key) if self._suspicions else None
+        state.suspicion = Suspicion(*record.value) if record else Suspicion()
 
     def enqueue(self, suspect: RetryState) -> None:
         """Queue a choice that may be crashing workers to be retried alone, unless it is already queued."""
@@ -162,11 +162,11 @@ class Quarantine:
                 return False
             self._reserved = plan.prompt_worker
             self._alive, self._dead = self._router.listed_workers()
-            self._router.notify()
+            self._announce_isolation()
             return True
-        if self._reserved:
-            return self._reserved not in (plan.prefill, plan.decode)
-        if self._lock.is_held and plan.decode:  # The suspect must get a restarted sole worker first.
+        if reserved := self._reserved_ids():
+            return not any(worker and worker.id in reserved for worker in (plan.prefill, plan.decode))
+        if self._isolations and plan.decode:  # The suspect must get a restarted sole worker first.
             return len(self._router.usable("decode", plan.decode.fingerprint)) > 1
         return True
 
@@ -189,7 +189,7 @@ class Quarantine:
 
         The set is also empty if `state` is itself in the queue of suspects, where it waits for its turn.
         """
-        return {self._reserved.id} if self._reserved and state not in self._suspects else set()
+        return self._reserved_ids() if state not in self._suspects else set()
 
     def record_progress(self, state: RetryState, tokens: int, *, is_finished: bool) -> None:
         """Reset the choice's failure counts if it has finished or got well past its last point of failure.
@@ -206,7 +206,7 @@ class Quarantine:
             has_progressed or state.attempt.chunks_past_failure >= PROGRESS_CHUNKS
         ):
             state.suspicion = replace(state.suspicion, losses=0, failed_in_isolation=False)
-            self._suspicions.pop(state.key, None)
+            self._suspicions.discard(state.key)
             self.release(state)
 
     def release(self, state: RetryState) -> None:
@@ -223,7 +223,7 @@ class Quarantine:
             self._suspects.remove(state)
             if not self._suspects:
                 self._lock.release()
-            self._router.notify()
+            self._announce_isolation()
 
     async def record_failure(self, state: RetryState, failure: AttemptError, tokens: int) -> bool:
         """Count a failed attempt, and return True if the prompt is found to crash workers and is now banned.
@@ -252,13 +252,25 @@ class Quarantine:
             if not any(deaths):
                 if state.is_suspect and state.attempt.reply_tokens >= PROGRESS_TOKENS:
                     # Its client may have left because tokens were withheld, and would do so again.
-                    self._suspicions.pop(state.key, None)
+                    self._suspicions.discard(state.key)
                 return False
             lost = workers[deaths.index(True)]
             return await self._judge(state, AttemptError(f"{lost.id} died", lost), tokens)
 
         if state.attempt.workers:
             self._start_verdict(state, asyncio.create_task(watch()))
+
+    def _reserved_ids(self) -> set[str]:
+        """Return the ids of the workers that any of this gateway's processes has reserved for a suspect."""
+        return {each.value for each in self._isolations.all() if each.value} if self._isolations else set()
+
+    def _announce_isolation(self) -> None:
+        """Record whether this process holds the lock and a reserved worker, and wake waiting choices."""
+        if self._reserved or self._lock.is_held:
+            self._isolations.put(self._own_key, self._reserved and self._reserved.id, math.inf)
+        else:
+            self._isolations.discard(self._own_key)
+        self._router.notify()
 
     def _start_verdict(self, state: RetryState, verdict: asyncio.Task[bool]) -> None:
         state.verdict = verdict
@@ -286,13 +298,11 @@ class Quarantine:
                 is_cause = await self._count_loss(state, failure.lost, has_raised=False)
         if self._suspects and state is self._suspects[0]:
             self._reserved = None
-            self._router.notify()
+            self._announce_isolation()
         if is_cause:
             logger.error("A prompt of tenant %s breaks workers in isolation, and is set aside.", state.tenant)
-            self._banned_until[state.key] = until = time.monotonic() + BAN_SECONDS
-            if self._coordinator:
-                self._coordinator.link.send(Ban(self._name, *state.key, until))
-            self._suspicions.pop(state.key, None)
+            self._bans.put(state.key, None, BAN_SECONDS)
+            self._suspicions.discard(state.key)
         return is_cause
 
     async def _count_loss(self, state: RetryState, worker: Member, *, has_raised: bool) -> bool:
@@ -309,19 +319,13 @@ class Quarantine:
         state.suspicion = replace(
             before, losses=before.losses + 1, failed_in_isolation=before.failed_in_isolation or is_isolated
         )
-        self._remember(state)
+        self._suspicions.put(state.key, astuple(state.suspicion), SUSPICION_SECONDS)
         if is_isolated and has_raised and not before.failed_in_isolation:
             # This worker lives, so it can get its test request now, without another attempt.
             with contextlib.suppress(AttemptError, ServingError, RequestError):
                 await run_control(self._router, worker)
                 return True
         return is_isolated and before.failed_in_isolation
-
-    def _remember(self, state: RetryState) -> None:
-        self._suspicions.pop(state.key, None)
-        self._suspicions[state.key] = state.suspicion, time.monotonic() + SUSPICION_SECONDS
-        if len(self._suspicions) > MAX_SUSPICIONS:
-            del self._suspicions[next(iter(self._suspicions))]
 
     async def _died_alone(self, lost: Member) -> bool:
         """Return whether the worker is dead while the other workers still answer, which rules out an outage.

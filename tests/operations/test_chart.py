@@ -73,6 +73,13 @@ def test_the_api_server_accepts_what_daybreak_plan_writes(kubectl, checkpoint, t
     assert container(objects, "Deployment", "db-vision")["resources"]["limits"]["huawei.com/Ascend910"] == 1
 
 
+def test_a_gateway_pod_can_have_several_api_servers():
+    objects = render(values={"gateway": {"options": {"api-server-count": 4}}})
+    assert "--api-server-count=4" in container(objects, "Deployment", "db-gateway")["args"]
+    with pytest.raises(HelmError, match="api-server-count"):
+        render(values={"gateway": {"options": {"api-server-count": 0}}})
+
+
 def test_the_api_server_refuses_a_misspelt_field(kubectl):
     objects = render("ascend-cluster")
     container(objects, "LeaderWorkerSet", "db-decode")["readynessProbe"] = {}

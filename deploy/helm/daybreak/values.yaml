@@ -29,6 +29,7 @@ gateway:
   replicas: 1
   options:
     host: 0.0.0.0
+    # api-server-count: 4   # Processes in each pod. Request a CPU for each.
 # A model that takes images needs at least one vision replica.
 vision:
   replicas: 0

@@ -1,0 +1,58 @@
+"""Keeps small tables of which each of a gateway's processes has a copy, such as the banned prompts."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from gateway.api_servers.messages import Record
+
+MAX_RECORDS = 4096
+# Usually a tenant, and the digest of its prompt.
+Key = tuple[str, bytes]
+
+
+class Records:
+    """Holds the latest MAX_RECORDS values of one table, each until it expires.
+
+    Reads use this process's copy. `publish` is called with each change, to pass it to the other processes,
+    whose copies follow within milliseconds. Values must survive MessagePack, which turns a tuple into a list.
+    """
+
+    def __init__(self, table: str, publish: Callable[[Record], None] = lambda record: None) -> None:
+        self.on_change: Callable[[], None] = lambda: None  # Called for another process's change.
+        self._table, self._publish = table, publish
+        self._records: dict[Key, Record] = {}  # The oldest first.
+
+    def __bool__(self) -> bool:
+        """Return False if the table is empty, which spares the caller the hashing of a prompt."""
+        while self._records and next(iter(self._records.values())).until <= time.monotonic():
+            del self._records[next(iter(self._records))]
+        return bool(self._records)
+
+    def get(self, key: Key) -> Record | None:
+        record = self._records.get(key)
+        return record if record and record.until > time.monotonic() else None
+
+    def all(self) -> list[Record]:
+        return [record for record in self._records.values() if record.until > time.monotonic()]
+
+    def put(self, key: Key, value: Any, seconds: float) -> None:
+        """Set a value for `seconds`. If they are infinite, it lasts until `discard` or this process ends."""
+        self._store(record := Record(self._table, key, value, time.monotonic() + seconds))
+        self._publish(record)
+
+    def discard(self, key: Key) -> None:
+        if key in self._records:
+            self.put(key, None, 0)
+
+    def apply(self, record: Record) -> None:
+        """Take in a change that another process has published."""
+        self._store(record)
+        self.on_change()
+
+    def _store(self, record: Record) -> None:
+        self._records.pop(record.key, None)
+        if record.until > time.monotonic():
+            self._records[record.key] = record
+            if len(self._records) > MAX_RECORDS:
+                del self._records[next(iter(self._records))]
