@@ -82,6 +82,9 @@ class Tracing:
         The span does not become the current one. So every worker span's parent is a span of the gateway, and
         a killed worker leaves no orphan spans. Cancellation does not count as a failure.
         """
+        if not self.has_processor:
+            yield trace.INVALID_SPAN
+            return
         span = self.tracer.start_span(name, kind=kind, attributes=attributes)
         try:
             yield span
