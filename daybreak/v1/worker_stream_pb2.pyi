@@ -58,31 +58,11 @@ class SequenceStart(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    @_typing.final
-    class TraceHeadersEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.str
-        value: _builtins.str
-        def __init__(
-            self,
-            *,
-            key: _builtins.str = ...,
-            value: _builtins.str = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
     NUMBER_FIELD_NUMBER: _builtins.int
     SEQUENCE_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
-    TRACE_HEADERS_FIELD_NUMBER: _builtins.int
+    PARENT_SPAN_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     source: _builtins.str
     """For a decode worker: the address of the worker from which to pull the sequence's KV. If empty, the
@@ -93,8 +73,8 @@ class SequenceStart(_message.Message):
     @_builtins.property
     def sequence(self) -> _sequence_pb2.Sequence: ...
     @_builtins.property
-    def trace_headers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """The W3C trace headers of the gateway's span for this sequence."""
+    def parent_span(self) -> Global___ParentSpan:
+        """The parent of the worker's spans for this sequence, if it has one."""
 
     def __init__(
         self,
@@ -103,17 +83,49 @@ class SequenceStart(_message.Message):
         sequence: _sequence_pb2.Sequence | None = ...,
         source: _builtins.str = ...,
         timeout_seconds: _builtins.float | None = ...,
-        trace_headers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        parent_span: Global___ParentSpan | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "sequence", b"sequence", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "parent_span", b"parent_span", "sequence", b"sequence", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "number", b"number", "sequence", b"sequence", "source", b"source", "timeout_seconds", b"timeout_seconds", "trace_headers", b"trace_headers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "number", b"number", "parent_span", b"parent_span", "sequence", b"sequence", "source", b"source", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
     _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_seconds) -> _WhichOneofReturnType__timeout_seconds | None: ...
 
 Global___SequenceStart: _TypeAlias = SequenceStart  # noqa: Y015
+
+@_typing.final
+class ParentSpan(_message.Message):
+    """The fields of a W3C trace context. As headers they would take as long to write and parse as the sequence."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TRACE_ID_FIELD_NUMBER: _builtins.int
+    SPAN_ID_FIELD_NUMBER: _builtins.int
+    TRACE_FLAGS_FIELD_NUMBER: _builtins.int
+    TRACE_STATE_FIELD_NUMBER: _builtins.int
+    trace_id: _builtins.bytes
+    """16 bytes, big-endian."""
+    span_id: _builtins.int
+    trace_flags: _builtins.int
+    trace_state: _builtins.str
+    """As in the `tracestate` header."""
+    def __init__(
+        self,
+        *,
+        trace_id: _builtins.bytes = ...,
+        span_id: _builtins.int = ...,
+        trace_flags: _builtins.int = ...,
+        trace_state: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["span_id", b"span_id", "trace_flags", b"trace_flags", "trace_id", b"trace_id", "trace_state", b"trace_state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ParentSpan: _TypeAlias = ParentSpan  # noqa: Y015
 
 @_typing.final
 class WorkerMessage(_message.Message):

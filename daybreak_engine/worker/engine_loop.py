@@ -67,7 +67,7 @@ class RequestHandle:
         self.reject = reject  # Ends the request, so that the gateway retries it elsewhere.
         self.migration_target = ""  # In a drain, the id of the worker that has prefetched its blocks.
         self.missing_images: list[ImageInput] = []
-        self._waiters: list[asyncio.Future[None]] = []
+        self._waiters: dict[asyncio.Future[None], Callable[[], object]] = {}  # With their conditions.
         self._early: list[int | EngineCoreOutput] = []  # The outputs that came before `listen` was called.
         self.on_token: Callable[[int], None] = self._early.append
         self.on_output: Callable[[EngineCoreOutput], None] = self._early.append
@@ -94,17 +94,20 @@ class RequestHandle:
         """Wait until `condition()` is true. It is checked again after each `notify`.
 
         `EngineLoop` notifies when the request is admitted, when any request is preempted, and after each of
-        the request's outputs other than a plain token.
+        the request's outputs other than a plain token. `condition` must not block or raise.
         """
         while not condition():
-            self._waiters.append(asyncio.get_running_loop().create_future())
-            await self._waiters[-1]
+            waiter = asyncio.get_running_loop().create_future()
+            self._waiters[waiter] = condition
+            try:
+                await waiter
+            finally:
+                del self._waiters[waiter]
 
     def notify(self) -> None:
-        """Make every coroutine that waits in `until` check its condition again."""
-        waiters, self._waiters = self._waiters, []
-        for waiter in waiters:
-            if not waiter.done():
+        """Wake each coroutine that waits in `until` and whose condition is now true."""
+        for waiter, condition in self._waiters.items():
+            if not waiter.done() and condition():
                 waiter.set_result(None)
 
 
@@ -147,8 +150,9 @@ class EngineLoop:
         self._num_deliveries = 0
         # The requests that may have prompt tokens to compute, so that `load` need not look at the others.
         self._prefilling: set[Request] = set()
-        # The engine thread appends (request, the images that it lacks), and the event loop takes them.
-        self._admissions: deque[tuple[Request, list[ImageInput]]] = deque()
+        # The engine thread appends (request, time, the images that it lacks), and the event loop takes them.
+        self._admissions: deque[tuple[Request, float, list[ImageInput]]] = deque()
+        self._is_waking = False  # Whether a call of `_wake_admitted` is on its way to the event loop.
         self._preemptions_seen = 0
         self._meter = PrefillRateMeter()
         # Only the engine thread uses these.
@@ -262,19 +266,29 @@ class EngineLoop:
             self.engine.add(self.engine.isolated)
 
     def _report_admission(self, request: Request) -> None:
-        """Tell the event loop that the scheduler has admitted a request. Runs on the engine thread."""
-        self._admissions.append((request, request.missing_images()))
-        if len(self._admissions) == 1:  # Otherwise the callback is on its way, and takes this one too.
+        """Tell the event loop that the scheduler has admitted a request. Runs on the engine thread.
+
+        The loop is woken only if it has to load or send the request's KV, or fetch an image. Otherwise it
+        learns of the admission with the step's outputs, and does not take the GIL in the middle of the step.
+        """
+        images = request.missing_images()
+        self._admissions.append((request, time.monotonic(), images))
+        is_awaited = images or request.hold_for_transfer or request.status is RequestStatus.LOADING_KV
+        if is_awaited and not self._is_waking:
+            self._is_waking = True
             self._thread.call_on_loop(self._wake_admitted)
 
     def _wake_admitted(self) -> None:
         """Wake the coroutines of the requests that have been admitted, and record their queue times."""
+        self._is_waking = False
         while self._admissions:
-            request, missing_images = self._admissions.popleft()
+            request, admitted_at, missing_images = self._admissions.popleft()
             if handle := self.handles.get(request):
-                handle.span.add_event("scheduled")
+                if handle.span.is_recording():
+                    nanoseconds_ago = int(1e9 * (time.monotonic() - admitted_at))
+                    handle.span.add_event("scheduled", timestamp=time.time_ns() - nanoseconds_ago)
                 if handle.queued_at is not None:
-                    self.queue_time.observe(time.monotonic() - handle.queued_at)
+                    self.queue_time.observe(max(admitted_at - handle.queued_at, 0))
                 handle.missing_images, handle.queued_at = missing_images, None
                 handle.notify()
         self._notice_preemptions()
@@ -295,6 +309,7 @@ class EngineLoop:
 
         Runs on the event loop. Each change is (kind, block hash, whether the entry is now cached).
         """
+        self._wake_admitted()
         find_handle = self.handles.get
         for request, token_id in zip(step.requests, step.token_ids, strict=True):
             if handle := find_handle(request):

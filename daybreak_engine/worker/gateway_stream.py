@@ -25,7 +25,7 @@ from daybreak.v1.worker_stream_pb2 import (
 from daybreak_core.mesh.outbox import MAX_BATCH_BYTES, Outbox
 from daybreak_core.mesh.rpc import abort
 from daybreak_core.tasks import first_of
-from daybreak_core.telemetry.tracing import extract_trace_context
+from daybreak_core.telemetry.parent_span import read_parent_span
 from kvstore.servicer import RpcContext
 
 logger = logging.getLogger(__name__)
@@ -85,8 +85,8 @@ class SequenceCall:
             self._task.cancel()
 
     async def _run(self, handler: SequenceHandler) -> None:
-        if headers := self.start.trace_headers:  # The trace context ends with this task.
-            attach(extract_trace_context(headers))
+        if self.start.HasField("parent_span"):  # The trace context ends with this task.
+            attach(read_parent_span(self.start.parent_span))
         try:
             await handler(self)
             self._end(SequenceEnd())

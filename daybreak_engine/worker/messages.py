@@ -23,6 +23,7 @@ _PLAIN_FIELDS = tuple(each.name for each in fields(SamplingParams) if each.type 
 _OPTIONAL_FIELDS: tuple[Any, ...] = tuple(
     each.name for each in fields(SamplingParams) if each.default is None
 )
+_NO_LOGIT_BIAS = LogitBias.of({})
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def read_prompt(
 
 def read_constraints(message: sequence_pb2.Sampling, architecture: Architecture) -> WorkerConstraints:
     """Validate and convert a message's logit bias and stop token ids. The grammar is compiled elsewhere."""
-    logit_bias = LogitBias.of(message.logit_bias)
+    logit_bias = LogitBias.of(message.logit_bias) if message.logit_bias else _NO_LOGIT_BIAS
     _check_token_ids(logit_bias.token_ids, architecture)
     return WorkerConstraints(
         logit_bias, frozenset(_read_token_ids(message.stop_token_ids, architecture).tolist())
@@ -132,14 +133,16 @@ def write_for_prefetch(message: sequence_pb2.Sequence, tokens: NDArray[np.int32]
 
 
 def _read_token_ids(token_ids: Sequence[int], architecture: Architecture) -> NDArray[np.int32]:
-    array = np.fromiter(token_ids, np.int32, len(token_ids))
+    # A slice copies a repeated field in one call, which is several times faster than iterating over it.
+    array = np.array(token_ids[:], np.int32)
     _check_token_ids(array, architecture)
     return array
 
 
 def _check_token_ids(token_ids: NDArray[np.int32], architecture: Architecture) -> None:
     """Reject token ids outside the vocabulary, as the gateway does, because kernels use them as indices."""
-    if len(token_ids) and (token_ids.min() < 0 or token_ids.max() >= architecture.vocab_size):
+    # As an unsigned number, a negative id is too large as well.
+    if len(token_ids) and token_ids.view(np.uint32).max() >= architecture.vocab_size:
         raise RequestError(f"Token ids must be from 0 to {architecture.vocab_size - 1}.")
 
 

@@ -105,8 +105,10 @@ class RequestReader(SharedInputsServicer):
                 message, self._architecture, prompt, own, hold_for_transfer=hold_for_transfer
             )
             raise_if_cancelled()
-            matcher = self._matchers.build(message, own.matcher) if needs_matcher else None
-            return self._engine.prepare(replace(core_request, grammar_matcher=matcher))
+            if needs_matcher:
+                matcher = self._matchers.build(message, own.matcher)
+                core_request = replace(core_request, grammar_matcher=matcher)
+            return self._engine.prepare(core_request)
 
         size = len(message.token_ids) + len(sampling.logit_bias) + len(sampling.stop_token_ids)
         return await run_cancellable(prepare) if needs_matcher or size > INLINE_TOKENS else prepare()

@@ -34,7 +34,7 @@ TIE_FACTOR, TIE_SECONDS = 1.1, 0.002
 NEW_WORKER_SECONDS = 1.0
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class RouteQuery:
     """Holds what routing must know of a sequence to pick its workers, such as its length and cache hits."""
 

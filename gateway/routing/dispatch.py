@@ -209,7 +209,7 @@ class Dispatcher:
 
         A migrating choice gets only a decode worker, preferably the one that its old worker suggests. A
         choice that is suspected of crashing workers also runs on a decode worker alone. On a first attempt,
-        this loads the prompt's earlier crashes into `state`.
+        this loads the prompt's earlier crashes into `state`. It also brings `query` up to date.
         """
         router, fingerprint = self._router, self._context.fingerprint
         if state.number == 1:
@@ -219,12 +219,10 @@ class Dispatcher:
             target = router.least_busy(targets, migration.target_id)
             return RoutePlan(None, target) if target else None
         route = self._routes.get(id(state.prompt)) if state.number == 1 else None
-        query = replace(
-            query,
-            image_zones=self._images.zones(state.prompt.images),
-            route="local" if state.is_suspect else route,  # A suspect puts only one worker at risk.
-            excluded=frozenset(state.excluded | self._quarantine.reserved_for_others(state)),
-        )
+        query.route = "local" if state.is_suspect else route  # A suspect puts only one worker at risk.
+        query.excluded = frozenset(state.excluded | self._quarantine.reserved_for_others(state))
+        if images := state.prompt.images:
+            query.image_zones = self._images.zones(images)
         return self._planner.plan(query, fingerprint)
 
     def _choose_or_isolate(

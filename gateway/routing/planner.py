@@ -3,7 +3,6 @@
 import asyncio
 import copy
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -53,8 +52,10 @@ class Planner:
         Redis is not asked and the result is empty. `fingerprint` limits the look-up to workers with those
         weights and settings, and None means the ones that new requests go to.
         """
+        if len(prompt.token_ids) <= BLOCK_TOKENS:
+            return PrefixHits()
         prefills, decodes, members = self._candidates(fingerprint)
-        if len(prompt.token_ids) <= BLOCK_TOKENS or not self._has_options(prefills, decodes, members):
+        if not self._has_options(prefills, decodes, members):
             return PrefixHits()
         worker = (decodes or prefills)[0]
 
@@ -80,10 +81,9 @@ class Planner:
         """
         router = self._router
         prefills, decodes, members = self._candidates(fingerprint)
-        if prefills and decodes and self._is_too_short_to_split(query, members):
-            query = replace(query, route="local")
-        if query.excluded or (query.route == "local" and decodes):
-            prefills = [m for m in prefills if m.id not in query.excluded and query.route != "local"]
+        is_local = query.route == "local" or bool(decodes and self._is_too_short_to_split(query, members))
+        if query.excluded or (is_local and decodes):
+            prefills = [] if is_local else [m for m in prefills if m.id not in query.excluded]
             decodes = [m for m in decodes if m.id not in query.excluded] or decodes
         if not decodes and not (query.is_prompt_only and prefills):
             return None

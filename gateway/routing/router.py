@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -63,6 +64,7 @@ class Router:
         self.loads, self.links = WorkerLoads(open_count), LinkEstimates(node)
         self.streams = WorkerStreams(node.channels, self._record_kv_usage)
         self._usable: dict[tuple[Role, str], list[Member]] = {}
+        self._context_limits: list[int] = []
         self._probes: dict[str, asyncio.Task[None]] = {}
         self._step_watches: dict[Member, asyncio.Task[bool]] = {}
         self._roles_seen: set[Role] = set()
@@ -116,10 +118,9 @@ class Router:
         """Return the maximum context length of each prefill and decode worker in use.
 
         These are the ready workers with the current fingerprint, including any that are unresponsive. A
-        worker that announces no limit is left out.
+        worker that announces no limit is left out. The caller must not change the list.
         """
-        workers = self._node.members.ready("prefill") + self._node.members.ready("decode")
-        return [m.max_model_len for m in workers if m.max_model_len and self._matches(m, self.fingerprint)]
+        return self._context_limits
 
     def usable(self, role: Role, fingerprint: str | None = None) -> list[Member]:
         """Return the services of a role that can take requests now: they are ready, and not unresponsive.
@@ -196,11 +197,13 @@ class Router:
     async def wait_while_reserved(self, since: float | None) -> None:
         """Wait until the workers change, for a request that is blocked by the quarantine's reserved workers.
 
-        `since` is the event loop time at which the request began to wait. Raises UnavailableError
+        `since` is the monotonic time at which the request began to wait. Raises UnavailableError
         WORKER_WAIT_SECONDS after that time. With None, there is no time limit.
         """
         try:
-            async with asyncio.timeout_at(None if since is None else since + WORKER_WAIT_SECONDS):
+            async with asyncio.timeout(
+                None if since is None else since + WORKER_WAIT_SECONDS - time.monotonic()
+            ):
                 await self.changed.wait()
         except TimeoutError:
             raise UnavailableError(
@@ -339,6 +342,8 @@ class Router:
                 self._warn_of(member)
         self.mismatched = {member.id for member in mismatched}
         self._roles_seen |= {member.role for member in members if member not in mismatched}
+        workers = [m for m in ready if m.role in ("prefill", "decode") and m not in mismatched]
+        self._context_limits = [m.max_model_len for m in workers if m.max_model_len]
         decoders = self.nearest([m for m in ready if m.role == "decode" and m not in mismatched])
         self.num_slots = sum(m.max_num_seqs or Settings.max_num_seqs for m in decoders) or self.num_slots
         self.loads.keep({member.id for member in members})

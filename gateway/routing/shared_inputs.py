@@ -53,9 +53,11 @@ class SharedInputs:
         returns the timeout in seconds for a new call.
         """
         self._tenant, self._router, self._timeout = tenant, router, timeout
-        uses = Counter(id(part) for choice in choices for part in _large_parts(choice))
         # By the identity of a prompt or of constraints: the id under which workers hold it.
-        self._ids = {part: f"{name}-{n}" for n, (part, count) in enumerate(uses.items()) if count > 1}
+        self._ids: dict[int, str] = {}
+        if len(choices) > 1:
+            uses = Counter(id(part) for choice in choices for part in _large_parts(choice))
+            self._ids = {part: f"{name}-{n}" for n, (part, count) in enumerate(uses.items()) if count > 1}
         self._holds: dict[tuple[str, str], _Hold] = {}  # By the ids of the input and the worker.
 
     def fill(self, sequence: sequence_pb2.Sequence, choice: Choice) -> None:
@@ -105,6 +107,8 @@ class SharedInputs:
             self._holds.popitem()[1].release()
 
     def _needs(self, choice: Choice, workers: Iterable[Member]) -> list[tuple[str, Member]]:
+        if not self._ids:
+            return []
         ids = [self._ids[id(part)] for part in (choice.prompt, choice.constraints) if id(part) in self._ids]
         return [(input_id, worker) for worker in workers for input_id in ids]
 

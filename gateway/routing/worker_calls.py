@@ -22,7 +22,7 @@ from daybreak.v1.sequence_pb2 import SequenceUpdate
 from daybreak.v1.worker_stream_pb2 import SequenceStart
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.zones import reaches
-from daybreak_core.telemetry.tracing import activate_span, trace_headers
+from daybreak_core.telemetry.parent_span import write_parent_span
 from gateway.observability.spans import RequestTrace
 from gateway.routing.attempts import AttemptError, Call, EmbeddingsLostError, classify_failure
 from gateway.routing.costs import RoutePlan
@@ -63,13 +63,12 @@ class WorkerCall:
         self._next_offset = 0  # In the reply, of this worker's next token. Not kept once `_is_direct`.
         self._is_in_prompt = True
         self._span = self._trace.start_call(worker)
-        with activate_span(self._span):
-            start.trace_headers.update(trace_headers())
+        write_parent_span(self._span, start.parent_span)
         self.call = router.streams.to(worker).start(start, self)
-        self._accounting, self._transfer = contextlib.ExitStack(), contextlib.ExitStack()
-        seconds = plan.seconds if worker is plan.prompt_worker else 0
-        self._load = self._accounting.enter_context(router.loads.busy(worker, seconds))
+        self._load = router.loads.busy(worker, plan.seconds if worker is plan.prompt_worker else 0)
+        self._transfer: contextlib.ExitStack | None = None
         if plan.prefill and plan.prefill.zone != worker.zone:
+            self._transfer = contextlib.ExitStack()
             self._transfer.enter_context(router.links.transferring(worker, plan.prefill, plan.transfer_bytes))
 
     def on_token(self, token_id: int) -> None:
@@ -115,17 +114,21 @@ class WorkerCall:
         if self._is_direct:
             self._attempt.delivery.count_direct_tokens()
         self.is_exhausted, self._is_direct = True, False
-        self._transfer.close()
-        self._accounting.close()
+        self._end_transfer()
+        self._load.close()
         self._trace.end(self._span, error)
 
     def _record_prompt_update(self, *, is_prompt_done: bool) -> None:
         self._load.record(self.call.stream.load, is_prompt_done)
         if is_prompt_done:
             self._is_in_prompt = False
-            self._transfer.close()
+            self._end_transfer()
             if self._span.is_recording():
                 self._span.add_event("first_token")
+
+    def _end_transfer(self) -> None:
+        if self._transfer:
+            self._transfer.close()
 
 
 class AttemptCalls:

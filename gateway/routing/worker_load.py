@@ -1,10 +1,10 @@
 """Tracks each worker's load and prefill speed, as this gateway learns them from its own calls."""
 
-import contextlib
 import itertools
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Self
 
 from daybreak.v1.worker_stream_pb2 import PrefillLoad
 from daybreak_core.mesh.membership import Member
@@ -40,7 +40,7 @@ class WorkerLoad:
 
 
 class CallLoad:
-    """Counts one call in its worker's load, from construction until `close`."""
+    """Counts one call in its worker's load, from construction until `close` or the end of a `with` block."""
 
     def __init__(self, load: WorkerLoad, turn: int, prefill_seconds: float) -> None:
         self._load, self._prefill_seconds, self._is_replying = load, prefill_seconds, False
@@ -48,6 +48,12 @@ class CallLoad:
         load.own_calls += 1
         load.last_turn = turn
         load.free_at = max(load.free_at, time.monotonic()) + prefill_seconds
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def record(self, report: PrefillLoad, is_prompt_done: bool) -> None:
         """Update the worker's prefill speed and backlog from the load report in one of this call's updates.
@@ -100,10 +106,10 @@ class WorkerLoads:
         for gone in self.of.keys() - ids:
             del self.of[gone]
 
-    def busy(self, member: Member, prefill_seconds: float = 0) -> contextlib.closing[CallLoad]:
-        """Count one call in the worker's load until the returned context manager exits.
+    def busy(self, member: Member, prefill_seconds: float = 0) -> CallLoad:
+        """Count one call in the worker's load until the returned object is closed.
 
         `prefill_seconds`, the expected time for the call's prompt, is added to the worker's backlog. Call
         this with no `await` after picking the worker, or a burst of requests will all pick the same one.
         """
-        return contextlib.closing(CallLoad(self.of[member.id], next(self._turns), prefill_seconds))
+        return CallLoad(self.of[member.id], next(self._turns), prefill_seconds)

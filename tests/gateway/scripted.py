@@ -91,6 +91,7 @@ class Worker:
         self.open_calls = 0
         self.held = {}
         self.streams = GatewayStreams(self.report_load)
+        self.stream_tasks = []  # One for each Decode stream so far. Cancelling one breaks its stream.
         self.node = self.task = None
 
     async def run(self, settings, **facts):
@@ -163,7 +164,13 @@ class Worker:
         await self.streams.serve(context, self.prefill)
 
     async def Decode(self, messages, context):
-        await self.streams.serve(context, self.decode)
+        self.stream_tasks.append(task := asyncio.create_task(self.streams.serve(context, self.decode)))
+        try:
+            await task
+        except asyncio.CancelledError:
+            if asyncio.current_task().cancelling():
+                raise
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the test broke the stream")
 
     async def prefill(self, call):
         with self.serving(call.start, call.start.timeout_seconds or None) as obey:

@@ -35,6 +35,18 @@ def test_prefill_and_decode_get_one_kv_transfer(mesh):
     assert decode.source == mesh.workers[1].node.address
 
 
+def test_all_requests_share_one_stream_to_a_worker_and_a_broken_one_is_replaced(bare_mesh):
+    worker = bare_mesh.add("decode")
+    bare_mesh.script.hangs["decode"] = 3
+    replies = [bare_mesh.client.generate_stream(prompt) for prompt in "abc"]
+    assert [[next(reply).text for _ in range(3)] for reply in replies] == [list("Hel")] * 3
+    [stream] = worker.stream_tasks
+    bare_mesh.script.hangs.clear()
+    worker.task.get_loop().call_soon_threadsafe(stream.cancel)
+    assert ["".join(delta.text for delta in reply) for reply in replies] == ["lo there"] * 3
+    assert len(worker.stream_tasks) == 2
+
+
 def test_choices_send_an_image_once(mesh):
     mesh.client.chat("Hi", images=[daybreak.Image(png())], n=8)
     assert len(mesh.script.requests("vision")) == 1
