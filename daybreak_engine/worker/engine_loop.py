@@ -157,6 +157,7 @@ class EngineLoop:
         self._meter = PrefillRateMeter()
         # Only the engine thread uses these.
         self._failed_steps = 0
+        self._step_seconds = 0.0
         self._changes: list[tuple[FrameKind, bytes, bool]] = []
         self._step_queued = False
 
@@ -225,7 +226,12 @@ class EngineLoop:
         self._step_queued = False
         start, prefilled = time.monotonic(), self.engine.prefilled_tokens
         output = self.engine.step()
-        self._meter.record_step(self.engine.prefilled_tokens - prefilled, time.monotonic() - start)
+        # A call that only starts a step has no output. Its time belongs to the call that finishes the step.
+        self._step_seconds += time.monotonic() - start
+        if output:
+            self._meter.record_step(self.engine.prefilled_tokens - prefilled, self._step_seconds)
+        if output or not self.engine.has_work:
+            self._step_seconds = 0
         changes, self._changes = self._changes, []
         if output or changes:
             self._thread.call_on_loop(self._deliver, output, changes)
