@@ -74,7 +74,7 @@ class Arrivals:
     def __init__(self) -> None:
         self.tokens = 0
         self.gaps: list[float] = []  # In seconds. The wait for a stream's first token is not a gap.
-        self.started = 0  # The streams that have received a token.
+        self.decoding = 0  # The streams that have received a second token. The first may come from prefill.
 
     def reset(self) -> None:
         """Forget the tokens and the gaps so far."""
@@ -82,17 +82,16 @@ class Arrivals:
 
     def listener(self) -> Listener:
         """Return the listener of one more stream, for `post`."""
-        previous = None
+        previous, received = 0.0, 0
 
         def receive(data: bytes) -> None:
-            nonlocal previous
+            nonlocal previous, received
             if tokens := data.count(_WORD_START):
                 now = time.monotonic()
-                if previous is None:
-                    self.started += 1
-                else:
+                if received:
                     self.gaps.append(now - previous)
+                self.decoding += received < 2 <= received + tokens
                 self.tokens += tokens
-                previous = now
+                previous, received = now, received + tokens
 
         return receive

@@ -7,17 +7,17 @@ The mesh has a gateway, Redis, a prefill worker and a decode worker, and each wo
 `testkit.simulated_card` says what is simulated. Clients stream completions with temperature 1 and top-p 0.95
 from a vocabulary of 151,936 tokens. The cases are:
 
-    128, 256, 1024    that many streams, with 16-token prompts, none of which ends
+    128, 256, 1024    that many streams, with 100-token prompts, none of which ends
     turnover          128 clients whose replies end after 128 to 384 tokens, and are followed by a new request
     long              128 streams with contexts of 100,000 tokens
     two-ranks         128 streams, with `--tensor-parallel-size 2`
     two-gateways      1,024 streams, with `--api-server-count 2`
     no-async          128 streams, with `--no-async-scheduling`, as a control
 
-The long prompts differ only in their last 16 tokens, so that one prefill serves all. Each still has a page
+The long prompts differ only in their last 100 tokens, so that one prefill serves all. Each still has a page
 table of its full length.
 
-The measurement begins a second after every client has its first token. "Busy" is the share of the time in
+The measurement begins a second after every client has its second token. "Busy" is the share of the time in
 which the decode worker's card runs a step. A busy card may still run half-empty batches, so "Batch" is the
 tokens that clients received for each step. "Gap" is the time between two arrivals of a stream's tokens at the
 client. CPU use is in percent of one core, and all processes share the host's cores with the client.
@@ -45,7 +45,7 @@ from testkit.simulated_card.mesh import STEP_SECONDS, SimulatedMesh
 from testkit.simulated_card.timeline import Utilization
 
 VOCAB_SIZE, MAX_MODEL_LEN = 151_936, 131_072
-OWN_PROMPT_TOKENS = 16
+OWN_PROMPT_TOKENS = 100
 SETTLE_SECONDS = 1.0
 SAMPLING = {"temperature": 1, "top_p": 0.95, "ignore_eos": True}
 
@@ -133,7 +133,7 @@ async def measure(mesh: SimulatedMesh, case: Case, seconds: float) -> Result:
     async with asyncio.TaskGroup() as group:
         clients = [group.create_task(client()) for _ in range(case.streams)]
         async with asyncio.timeout(TIMEOUT_SECONDS):
-            while arrivals.started < case.streams:  # noqa: ASYNC110
+            while arrivals.decoding < case.streams:  # noqa: ASYNC110
                 await asyncio.sleep(0.05)
         await asyncio.sleep(SETTLE_SECONDS)
         meter = CpuMeter(mesh)
