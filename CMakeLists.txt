@@ -11,8 +11,7 @@ set(native daybreak_engine/backends/cpu/native)
 # The portable sources must come before the other instruction sets'. The linker keeps the first copy
 # of each inline function that they share, and that copy must run on any processor.
 nanobind_add_module(_native NOMINSIZE
-  ${native}/module.cpp ${native}/machine.cpp ${native}/pool.cpp ${native}/sampling.cpp
-  ${native}/isa/portable.cpp)
+  ${native}/module.cpp ${native}/machine.cpp ${native}/pool.cpp ${native}/isa/portable.cpp)
 target_include_directories(_native PRIVATE ${native})
 target_link_libraries(_native PRIVATE Threads::Threads)
 # Implicit fused multiply-adds could round a row differently in tiles of different heights, which

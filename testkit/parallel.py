@@ -1,4 +1,9 @@
-"""Turns a shorthand for parallel sizes, such as "tp2 pp2 ep", into settings and flags."""
+"""Turns a shorthand such as "tp2 pp2 ep" into settings and flags, and connects ranks that are threads."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
 
 from daybreak_core.settings import Settings
 
@@ -30,3 +35,13 @@ def settings_for(folder, kinds="", **options):
     exact = {} if "quantization" in options else {"quantization": "none", "dtype": "float32"}
     common = {"cache_dir": folder.parent / "cache", "max_model_len": 1024, "threads": 1}
     return Settings(**{"model": str(folder)} | common | exact | parallel_sizes(kinds) | options)
+
+
+def gloo_group(store, rank, size):
+    """Return a gloo process group that needs no default group, so that several ranks can share a process."""
+    group, gloo = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.GLOO
+    group._set_default_backend(gloo)
+    group._register_backend(
+        torch.device("cpu"), gloo, dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=30))
+    )
+    return group

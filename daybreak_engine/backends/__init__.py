@@ -1,9 +1,9 @@
 """Holds the model's tensor operators (norms, matmuls, attention) and one implementation for each device.
 
-`reference.Backend` defines every operator in plain torch, with help from `attention`, `delta_rule` and
-`paging`. The `cpu`, `triton` and `ascend` packages subclass `Backend`, and override operators with faster
-kernels. `forward_batch` defines the inputs of a forward pass, and `graphs` holds the graph capture code that
-GPUs and NPUs share.
+`reference.Backend` defines every operator in plain torch, with help from `attention`, `delta_rule`, `paging`
+and `sampling`. The `cpu`, `triton` and `ascend` packages subclass `Backend`, and override operators with
+faster kernels. `forward_batch` defines the inputs of a forward pass, and `sampling_inputs` those of sampling.
+`graphs` holds the graph capture code that GPUs and NPUs share.
 """
 
 import torch

@@ -568,8 +568,30 @@ class Backend:
         """
         out.copy_(sampling.logprobs(logits, token_ids, shard))
 
+    def lm_head_sample(
+        self,
+        hidden: Tensor,
+        weight: Any,
+        scale: float,
+        batch: SamplingBatch,
+        state: SamplingState,
+        shard: VocabShard,
+        token_ids: Tensor,
+        logprobs: Tensor,
+    ) -> None:
+        """Run `sample` and then `logprobs` on the logits `linear(hidden, weight) * scale`.
 
-FUSIONS = ("fused_add_norm", "indexed_attention")
+        A backend may fuse these so that it need not store the logits. It may leave a position's `logprobs`
+        unwritten unless its row's options have LOGPROBS.
+        """
+        logits = self.linear(hidden, weight)
+        logits = logits if scale == 1 else self.scale(logits, scale)
+        self.sample(logits, batch, state, shard, token_ids)
+        if batch.options & SamplingOptions.LOGPROBS:
+            self.logprobs(logits, token_ids, shard, logprobs)
+
+
+FUSIONS = ("fused_add_norm", "indexed_attention", "lm_head_sample")
 
 _SETUP = ("fall_back", "prepare", "pools", "pack", "bind", "capture_graph", "in_torch")
 _CONTEXT_PARALLEL = ("partial_attention", "partial_latent_attention", "indexer_topk_with_scores")

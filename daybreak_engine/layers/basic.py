@@ -6,7 +6,7 @@ from itertools import chain
 from torch import Tensor
 
 from daybreak_engine.backends.forward_batch import ForwardBatch
-from daybreak_engine.backends.sampling_inputs import VocabShard
+from daybreak_engine.backends.sampling_inputs import SamplingBatch, SamplingState, VocabShard
 from daybreak_engine.distributed.placement import ShardedDimension
 from daybreak_engine.layers.context import Residual
 from daybreak_engine.layers.parameters import Matrix, TensorSlice, WeightScope
@@ -181,3 +181,10 @@ class LmHead:
         """Return the logits of this rank's shard of the vocabulary."""
         logits = self.linear(x)
         return logits if self.scale == 1 else self.scope.ops.scale(logits, self.scale)
+
+    def sample(
+        self, x: Tensor, batch: SamplingBatch, state: SamplingState, token_ids: Tensor, logprobs: Tensor
+    ) -> None:
+        """Sample from `shard_logits(x)` into `token_ids` and `logprobs`. See `Backend.lm_head_sample`."""
+        weight, ops = self.weight.value, self.scope.ops
+        ops.lm_head_sample(x, weight, self.scale, batch, state, self.shard, token_ids, logprobs)

@@ -15,7 +15,6 @@ from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
 import grpc
-import numpy as np
 import psutil
 import torch
 
@@ -24,13 +23,12 @@ from daybreak_cli.tools.plan.hardware import Arithmetic, Hardware
 from daybreak_core.architectures.layers import SWIGLU
 from daybreak_core.architectures.state import PagedState
 from daybreak_core.host.resources import memory_limit
-from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Quantization, Settings
 from daybreak_engine.backends import Backend, open_backend
 from daybreak_engine.backends.reference import PackedMatrices
+from daybreak_engine.backends.sampling_inputs import SamplingBatch, SamplingOptions, SamplingState, VocabShard
 from daybreak_engine.numerics import Numerics
 from daybreak_engine.probe.inputs import Inputs
-from daybreak_engine.runner.sampler import sample
 from quant.rtn import quantize
 from quant.schemes import Precision, format_for
 
@@ -81,7 +79,7 @@ def measure(threads: int | None) -> Hardware:
     measurements |= _attention(ops, uncached // 8) | {
         "weights": _weight_bandwidth(ops, uncached),
         "activations": _activation_bandwidth(ops),
-        "sampling": _sampling(),
+        "sampling": _sampling(ops),
     }
     rates = _rates(measurements)
     return Hardware(
@@ -211,10 +209,12 @@ def _activation_bandwidth(ops: Backend) -> Measurement:
     return Measurement(step, 8 * x.nbytes)  # The three operators read five arrays and write three.
 
 
-def _sampling() -> Measurement:
-    """Set up a benchmark of the sampler, whose work is counted in sampled tokens."""
-    rows, tokens = torch.randn(CALLS, VOCABULARY).numpy(), np.zeros(1, np.int32)
-    return Measurement(lambda: [sample(row, tokens, 1, SamplingParams(0), None) for row in rows], CALLS)
+def _sampling(ops: Backend) -> Measurement:
+    """Set up a benchmark of greedy sampling, whose work is counted in sampled tokens."""
+    logits, (zeros, out) = torch.randn(CALLS, VOCABULARY), torch.zeros(2, CALLS, dtype=torch.int32)
+    batch = SamplingBatch(zeros, zeros, SamplingOptions.GREEDY)
+    state, shard = SamplingState.allocate(1, VOCABULARY, ops.device), VocabShard(range(VOCABULARY))
+    return Measurement(lambda: ops.sample(logits, batch, state, shard, out), CALLS)
 
 
 async def _message_seconds() -> float:

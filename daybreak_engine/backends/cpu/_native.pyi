@@ -4,23 +4,18 @@ Operators write to the output tensors that they are given, and raise ValueError 
 stride. backends/reference.py defines what each computes. Only `Weight` keeps its tensors alive.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 
-import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
+
+LOGIT_PADDING: int  # `lm_head_sample` needs the rows of its logits padded to a multiple of this.
 
 def instruction_sets() -> list[str]:
     """Return the instruction sets that this processor supports, fastest first."""
 
 def progress() -> int:
     """Return a counter that has grown since the last call if any kernel has finished a task since then."""
-
-def sample(
-    scores: NDArray[np.float32], temperature: float, top_k: int, top_p: float, min_p: float, uniform: float
-) -> int:
-    """Return a token id sampled from the logits `scores`, given a random number `uniform` in [0, 1)."""
 
 class Storage(Enum):
     """Names the element format of a packed weight. packing.py describes each layout."""
@@ -83,6 +78,30 @@ class Pages:
     """Points to one [pages, heads, tokens, width] cache tensor, and to its scales if it is int8."""
 
     def __init__(self, values: Tensor, scales: Tensor | None = None) -> None: ...
+
+class VocabShard: ...
+class Sample: ...
+
+def vocab_shard(first_token: int, ranks: int, all_gather: Callable[[bytes], bytes]) -> VocabShard:
+    """Describe a rank's shard of the vocabulary. The result must outlive every graph that uses it.
+
+    `all_gather` takes this rank's bytes, and returns those of all the ranks in rank order.
+    """
+
+def sample(
+    logits: Tensor,
+    rows: Tensor,
+    positions: Tensor,
+    draft_token_ids: Tensor | None,
+    bitmasks: Tensor | None,
+    bitmask_indices: Tensor | None,
+    params: Tensor,
+    bias: Tensor,
+    token_counts: Tensor,
+    shard: VocabShard,
+    out: Tensor,
+) -> Sample:
+    """Check the tensors and return the operator, for `Machine.run` or `Machine.lm_head_sample`."""
 
 class Graph:
     """Holds the operators that a `Machine` ran during a capture."""
@@ -188,7 +207,17 @@ class Machine:
     def pool_and_cache(
         self, keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tensor, pages: Tensor, batch: Batch
     ) -> None: ...
-    def run(self, operator: IndexerTopk | LatentAttention) -> None: ...
+    def run(self, operator: IndexerTopk | LatentAttention | Sample) -> None: ...
+    def logprobs(self, logits: Tensor, token_ids: Tensor, shard: VocabShard, out: Tensor) -> None: ...
+    def lm_head_sample(
+        self,
+        hidden: Tensor,
+        weight: Weight,
+        scale: float,
+        sample: Sample,
+        logprobs: Tensor,
+        quantized: Tensor | None,
+    ) -> None: ...
     def indexed_attention(self, indexer_topk: IndexerTopk, attention: LatentAttention) -> None: ...
     def causal_conv1d(
         self, x: Tensor, conv_weight: Tensor, conv_state: Tensor, batch: Batch, out: Tensor

@@ -14,8 +14,10 @@ from daybreak_core.errors import SetupError
 from daybreak_engine.backends.cpu import _native, packing
 from daybreak_engine.backends.cpu.arena import Arena
 from daybreak_engine.backends.cpu.graphs import CapturedGraph
+from daybreak_engine.backends.cpu.sampling import NativeShards, native_sample
 from daybreak_engine.backends.forward_batch import ForwardBatch, Int8Pages, Pages
 from daybreak_engine.backends.reference import Backend, IndexerInputs, PackedMatrices
+from daybreak_engine.backends.sampling_inputs import SamplingBatch, SamplingOptions, SamplingState, VocabShard
 from daybreak_engine.kv_cache.mapped_pools import MappedPools, mapped_token_bytes
 from daybreak_engine.kv_cache.pools import Pools
 from daybreak_engine.watchdog import register_kernel_counter
@@ -49,6 +51,7 @@ class CpuBackend(Backend):
 
     name = "cpu"
     packing_version = 2
+    sampling_variants = (SamplingOptions.ALL,)  # The kernels read each row's own options.
 
     def __init__(self, threads: int, instruction_set: str = "auto", latent_dir: Path | None = None) -> None:
         super().__init__(torch.device("cpu"))
@@ -64,6 +67,7 @@ class CpuBackend(Backend):
         self._latent_dir, self._latents_in_file = latent_dir, latent_dir is not None
         self._arena = Arena()
         self._empty = self._arena.empty
+        self._shards = NativeShards()
         self._capturing: CapturedGraph | None = None
         # The last output that `fused_add_norm` quantized, its consumer's weight, and the quantized rows.
         self._quantized: tuple[Tensor, _native.Weight, Tensor] | None = None
@@ -385,3 +389,28 @@ class CpuBackend(Backend):
         out = self._empty(*logits.shape)
         self._machine.hyper_connection_weights(logits, scales, bias, streams, iterations, eps, out)
         return out
+
+    def sample(
+        self, logits: Tensor, batch: SamplingBatch, state: SamplingState, shard: VocabShard, out: Tensor
+    ) -> None:
+        self._machine.run(native_sample(logits, batch, state, self._shards.get(shard), out))
+
+    def logprobs(self, logits: Tensor, token_ids: Tensor, shard: VocabShard, out: Tensor) -> None:
+        self._machine.logprobs(logits, token_ids, self._shards.get(shard), out)
+
+    def lm_head_sample(
+        self,
+        hidden: Tensor,
+        weight: _native.Weight,
+        scale: float,
+        batch: SamplingBatch,
+        state: SamplingState,
+        shard: VocabShard,
+        token_ids: Tensor,
+        logprobs: Tensor,
+    ) -> None:
+        width = weight.outputs
+        logits = self._empty(len(hidden), width + -width % _native.LOGIT_PADDING)[:, :width]
+        sample = native_sample(logits, batch, state, self._shards.get(shard), token_ids)
+        quantized = self._quantized_input(hidden, weight)
+        self._machine.lm_head_sample(hidden, weight, scale, sample, logprobs, quantized)

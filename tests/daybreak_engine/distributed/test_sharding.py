@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -23,7 +22,7 @@ from daybreak_engine.runner.persistent_batch import SequenceSpan
 from daybreak_engine.weights.loader import load_model
 from testkit.checkpoints import is_dense
 from testkit.engine import random_tokens
-from testkit.parallel import settings_for
+from testkit.parallel import gloo_group, settings_for
 
 # The ends of the steps: two prefill chunks that end inside pages, then decode steps that are captured and
 # replayed.
@@ -49,13 +48,7 @@ def on_ranks(settings, work):
             made.append(ranks)
             if rank not in ranks:
                 return None
-            own, coordinates = dist.PrefixStore(str(len(made)), store), (ranks.index(rank), len(ranks))
-            group, gloo = dist.ProcessGroup(own, *coordinates), dist.ProcessGroup.BackendType.GLOO
-            group._set_default_backend(gloo)
-            group._register_backend(
-                torch.device("cpu"), gloo, dist.ProcessGroupGloo(own, *coordinates, timedelta(seconds=30))
-            )
-            return group
+            return gloo_group(dist.PrefixStore(str(len(made)), store), ranks.index(rank), len(ranks))
 
         def placed(whole, depth):
             check_parallel_sizes(config, whole.divisions, depth)

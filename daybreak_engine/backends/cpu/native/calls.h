@@ -2,6 +2,8 @@
 // operator's struct from operators.h, and runs it on the Machine.
 #pragma once
 
+#include <cstring>
+
 #include "arguments.h"
 #include "machine.h"
 
@@ -246,6 +248,53 @@ inline void hyper_connection_weights(Machine& machine, const Tensor& input, cons
   REQUIRE(streams <= kMaxStreams && logits.width == streams * (streams + 2) && iterations > 0);
   run(machine, HyperConnectionWeights{logits, vector_of(scales, 3), vector_of(bias, logits.width), streams,
                                       iterations, eps, floats_like(out, logits)});
+}
+
+// Calls the Python function `group`, which maps this rank's bytes to those of all the ranks.
+inline void all_gather_in_python(void* group, const void* own, int64_t bytes, void* all, int64_t ranks) {
+  nb::gil_scoped_acquire acquired;
+  const auto gathered = nb::cast<nb::bytes>(nb::handle(static_cast<PyObject*>(group))(nb::bytes(own, bytes)));
+  REQUIRE(static_cast<int64_t>(gathered.size()) == bytes * ranks);
+  std::memcpy(all, gathered.data(), gathered.size());
+}
+
+inline VocabShard vocab_shard(int64_t first_token, int64_t ranks, nb::handle all_gather) {
+  return {first_token, ranks, all_gather_in_python, all_gather.ptr()};
+}
+
+inline Sample sample(const Tensor& input, const Tensor& rows, const Tensor& positions,
+                     const Tensor& draft_token_ids, const Tensor& bitmasks, const Tensor& bitmask_indices,
+                     const Tensor& params, const Tensor& bias, const Tensor& token_counts,
+                     const VocabShard& shard, const Tensor& out) {
+  const Floats logits = floats(input);
+  const auto each_row = [&](const Tensor& tensor) { return vector_of<int32_t>(tensor, logits.rows); };
+  const SamplingBatch batch{each_row(rows), each_row(positions), each_row(draft_token_ids),
+                            each_row(bitmask_indices),
+                            bitmasks.is_valid() ? rows_of<uint8_t>(bitmasks) : Rows<uint8_t>{}};
+  REQUIRE(logits.width > 0);
+  REQUIRE(!batch.bitmask_indices || 8 * batch.bitmasks.width >= shard.first_token + logits.width);
+  const Ints table = rows_of<int32_t>(params);
+  REQUIRE(table.width * sizeof(int32_t) == sizeof(SamplingParams) && table.stride == table.width);
+  const SamplingState state{reinterpret_cast<const SamplingParams*>(table.data),
+                            rows_of(bias, table.rows, logits.width),
+                            rows_of<int32_t>(token_counts, table.rows, logits.width)};
+  return {logits, batch, state, shard, each_row(out)};
+}
+
+inline void logprobs(Machine& machine, const Tensor& input, const Tensor& token_ids, const VocabShard& shard,
+                     const Tensor& out) {
+  const Floats logits = floats(input);
+  run(machine, Logprobs{logits, vector_of<int32_t>(token_ids, logits.rows), shard,
+                        rows_of(out, logits.rows, kLogprobsWidth)});
+}
+
+inline void lm_head_sample(Machine& machine, const Tensor& input, const Weight& weight, float scale,
+                           const Sample& sample, const Tensor& logprobs, const Tensor& quantized) {
+  const Floats &logits = sample.logits, hidden = rows_of(input, logits.rows, weight.inputs);
+  REQUIRE(weight.matrices == 1 && weight.outputs == logits.width && logits.stride % kLogitPadding == 0);
+  run(machine,
+      LmHeadSample{Heads::of(hidden), weight, scale, sample, rows_of(logprobs, logits.rows, kLogprobsWidth),
+                   planes_of(quantized, weight, logits.rows)});
 }
 
 }  // namespace daybreak::calls

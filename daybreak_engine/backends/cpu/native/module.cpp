@@ -5,7 +5,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "calls.h"
-#include "sampling.h"
 
 namespace daybreak {
 namespace {
@@ -18,12 +17,6 @@ void replay(Machine& machine, const Graph& graph) {
   REQUIRE(!machine.capturing);
   nb::gil_scoped_release released;
   for (const Operator& op : graph.operators) machine.run(op);
-}
-
-int64_t sample_token(const Tensor& scores, double temperature, int64_t top_k, double top_p, double min_p,
-                     double uniform) {
-  REQUIRE(scores.size() > 0 && temperature > 0);
-  return sample(vector_of(scores, scores.size()), scores.size(), {temperature, top_k, top_p, min_p}, uniform);
 }
 
 // Constructs a Weight in place from `panels`, which is uint8 [matrices, panels, bytes in a panel].
@@ -67,7 +60,7 @@ void make_batch(SizedBatch* batch, const Tensor& positions, const Tensor& row_st
 
 NB_MODULE(_native, module) {
   module.def("instruction_sets", instruction_sets);
-  module.def("sample", sample_token);
+  module.attr("LOGIT_PADDING") = kLogitPadding;
   module.def("progress", progress);
 
   nb::enum_<Storage>(module, "Storage")
@@ -100,6 +93,12 @@ NB_MODULE(_native, module) {
              "count"_a, "out"_a, "scores"_a = nb::none());
   module.def("latent_attention", latent_attention, "queries"_a, "q_pe"_a.none(), "latents"_a, "k_pe"_a.none(),
              "batch"_a, "topk_indices"_a.none(), "scale"_a, "in_file"_a, "out"_a, "lse"_a = nb::none());
+  nb::class_<VocabShard>(module, "VocabShard");
+  nb::class_<Sample>(module, "Sample");
+  module.def("vocab_shard", vocab_shard, nb::keep_alive<0, 3>());
+  module.def("sample", sample, "logits"_a, "rows"_a, "positions"_a, "draft_token_ids"_a.none(),
+             "bitmasks"_a.none(), "bitmask_indices"_a.none(), "params"_a, "bias"_a, "token_counts"_a,
+             "shard"_a, "out"_a);
   nb::class_<Pages>(module, "Pages").def("__init__", make_pages, "values"_a, "scales"_a = nb::none());
   nb::class_<SizedBatch>(module, "Batch").def("__init__", make_batch);
   nb::class_<Graph>(module, "Graph").def(nb::init<>());
@@ -130,6 +129,10 @@ NB_MODULE(_native, module) {
            "out"_a, "lse"_a = nb::none())
       .def("run", [](Machine& machine, const LatentAttention& op) { run(machine, op); })
       .def("run", [](Machine& machine, const IndexerTopk& op) { run(machine, op); })
+      .def("run", [](Machine& machine, const Sample& op) { run(machine, op); })
+      .def("logprobs", logprobs)
+      .def("lm_head_sample", lm_head_sample, "hidden"_a, "weight"_a, "scale"_a, "sample"_a, "logprobs"_a,
+           "quantized"_a.none())
       .def("indexed_attention", indexed_attention)
       .def("pool_and_cache", pool_and_cache)
       .def("causal_conv1d", causal_conv1d)

@@ -64,8 +64,8 @@ struct DeferredQuad {
 struct Plane {
   float scale;  // Converts this plane's codes back to floats.
   int8_t* codes;
-  // For 8-bit weights: the sum of the codes, which cancels the weights' offset, and the deferred quads.
-  int32_t sum;
+  // For 8-bit weights: the term that cancels the weights' offset, and the deferred quads.
+  int32_t correction;
   int32_t deferred_count;
   DeferredQuad* deferred;
   // For 4-bit weights and for int16 codes: the initial value of each group's accumulator, which cancels the
@@ -352,10 +352,72 @@ struct HyperConnectionWeights {
   Floats out;
 };
 
+// These constants, and the three structs after them, mirror backends/sampling_inputs.py.
+constexpr int32_t kNoToken = -1, kTopLogprobs = 20, kLogprobsWidth = 1 + 2 * kTopLogprobs;
+constexpr int32_t kIsStopToken = 2, kOneOutput = 4;
+constexpr int32_t kUsesTopK = 2, kUsesTopP = 4, kUsesMinP = 8, kUsesBias = 16, kUsesPenalties = 32,
+                  kUsesLogprobs = 64, kUsesFilters = kUsesTopK | kUsesTopP | kUsesMinP;
+
+struct SamplingParams {
+  int32_t options;
+  uint32_t seed_low, seed_high;
+  int32_t top_k, min_length;
+  float temperature, top_p, min_p_gap, repetition_penalty, presence_penalty, frequency_penalty;
+};
+
+struct SamplingState {
+  const SamplingParams* params;
+  Floats bias;
+  Ints token_counts;
+};
+
+// The arrays are read each time an operator runs. The last three may be null.
+struct SamplingBatch {
+  const int32_t *rows, *positions, *draft_token_ids, *bitmask_indices;
+  Rows<uint8_t> bitmasks;
+};
+
+// Says which token a rank's first column of logits stands for, and how to reach the ranks with the others.
+struct VocabShard {
+  int64_t first_token = 0, ranks = 1;
+  // Fills `all` with each rank's `bytes` bytes, in rank order. Only the thread that runs the operator calls
+  // it.
+  void (*all_gather)(void* group, const void* own, int64_t bytes, void* all, int64_t ranks) = nullptr;
+  void* group = nullptr;
+};
+
+// Samples a token from each row of `logits`, and counts it in `state`.
+struct Sample {
+  Floats logits;
+  SamplingBatch batch;
+  SamplingState state;
+  VocabShard shard;
+  int32_t* out;
+};
+
+// Computes the logprobs of the given tokens and of the likeliest ones. `out` is [rows, kLogprobsWidth].
+struct Logprobs {
+  Floats logits;
+  const int32_t* token_ids;
+  VocabShard shard;
+  Floats out;
+};
+
+// Samples from the logits (hidden @ weight.T) * scale, and computes the logprobs of the rows that use them.
+struct LmHeadSample {
+  Heads hidden;
+  Weight weight;
+  float scale;
+  Sample sample;  // Its `logits` is scratch space, with rows padded to a multiple of kLogitPadding.
+  Floats logprobs;
+  Plane* quantized = nullptr;  // `hidden` as FusedAddNorm quantized it, or null to quantize it here.
+};
+constexpr int kLogitPadding = 256;
+
 using Operator =
     std::variant<TakeRows, Norm, Scale, Add, FusedAddNorm, Activate, Glu, RotaryCosSin, ApplyRotaryEmb,
                  Hadamard, Linear, SelectExperts, FusedExperts, ReshapeAndCache, Attention, LatentAttention,
-                 PoolAndCache, IndexerTopk, IndexedAttention, CausalConv1d, DeltaRule, WeightedSum,
-                 AttentionResidualWeights, HyperConnectionWeights>;
+                 PoolAndCache, IndexerTopk, IndexedAttention, CausalConv1d, DeltaRule, WeightedSum, Sample,
+                 Logprobs, LmHeadSample, AttentionResidualWeights, HyperConnectionWeights>;
 
 }  // namespace daybreak

@@ -15,6 +15,7 @@ constexpr bool kUsesInt16 = true;
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 INLINE Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+INLINE uint32_t true_lanes(IntVec x) { return _mm256_movemask_ps((__m256)x); }
 
 INLINE Vec load(const BFloat16* from) {
   const __m256i shuffle = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706,  //
@@ -58,6 +59,7 @@ INLINE IntVec add_neighbours(__m256i x) { return (IntVec)_mm256_madd_epi16(x, _m
 // `dot` uses vpmaddubsw, which adds two products in 16 bits and can saturate. Moving the weights' signs onto
 // the activations would prevent that, but adds a fourth instruction to every three. Deferring the few pairs
 // whose sum exceeds 128 in magnitude costs far less.
+constexpr bool kDotSaturates = true;
 INLINE uint32_t unsafe_pairs(const int8_t* activations) {
   const __m256i sums = _mm256_maddubs_epi16(_mm256_set1_epi8(1), read<__m256i>(activations));
   return _mm256_movemask_epi8(_mm256_cmpgt_epi16(_mm256_abs_epi16(sums), _mm256_set1_epi16(128)));

@@ -17,6 +17,7 @@ constexpr int kInt16Rows = 1;
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 INLINE Vec max(Vec a, Vec b) { return vmaxq_f32(a, b); }
 INLINE Vec min(Vec a, Vec b) { return vminq_f32(a, b); }
+INLINE uint32_t true_lanes(IntVec x) { return vaddvq_s32(x & IntVec{1, 2, 4, 8}); }
 
 INLINE Vec load(const BFloat16* from) { return (Vec)vshll_n_u16(read<uint16x4_t>(from), 16); }
 INLINE Vec load(const Float16* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
@@ -47,6 +48,7 @@ INLINE WeightQuads fp4_levels(WeightQuads codes) {
   return (IntVec)vqtbl1q_u8(vld1q_u8(kFp4Levels), (uint8x16_t)codes);
 }
 
+constexpr bool kDotSaturates = false;
 INLINE uint32_t unsafe_pairs(const int8_t*) { return 0; }
 
 INLINE IntVec dot(IntVec sums, WeightQuads weights, ActivationQuad quad) {

@@ -18,6 +18,9 @@ INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
+// Returns a bit for each lane in which a comparison was true, with lane 0 lowest.
+INLINE uint32_t true_lanes(IntVec x) { return (x[0] & 1) | (x[1] & 2) | (x[2] & 4) | (x[3] & 8); }
+
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 INLINE IntVec load_halves(const void* from) { return __builtin_convertvector(read<Halves>(from), IntVec); }
 INLINE Vec load(const BFloat16* from) { return (Vec)(load_halves(from) << 16); }
@@ -62,7 +65,9 @@ INLINE WeightQuads fp4_levels(WeightQuads codes) {
   return codes;
 }
 
-// Returns a bit for each of 32 activations, set for both halves of each pair on which `dot` could saturate.
+// Whether `dot` can saturate. If so, `unsafe_pairs` returns a bit for each of 32 activations, set for both
+// halves of each pair on which it could.
+constexpr bool kDotSaturates = false;
 INLINE uint32_t unsafe_pairs(const int8_t*) { return 0; }
 
 // Adds to each lane of `sums` the dot product of that lane's four weights with the four activations.

@@ -19,6 +19,7 @@ constexpr int kInt16Rows = 1;
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return (Vec)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c); }
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+INLINE uint32_t true_lanes(IntVec x) { return _mm512_test_epi32_mask((__m512i)x, (__m512i)x); }
 
 INLINE Vec load(const BFloat16* from) {
   return (Vec)((IntVec)_mm512_cvtepu16_epi32(read<__m256i>(from)) << 16);
@@ -40,6 +41,7 @@ INLINE WeightQuads fp4_levels(WeightQuads codes) {
   return (IntVec)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(kFp4Levels)), (__m512i)codes);
 }
 
+constexpr bool kDotSaturates = false;
 INLINE uint32_t unsafe_pairs(const int8_t*) { return 0; }
 
 INLINE IntVec dot(IntVec sums, WeightQuads weights, ActivationQuad quad) {

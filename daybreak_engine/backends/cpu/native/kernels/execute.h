@@ -19,6 +19,7 @@
 #include "kernels/residuals.h"
 #include "kernels/routing.h"
 #include "kernels/rowwise.h"
+#include "kernels/sampling/sample.h"
 
 namespace daybreak::DAYBREAK_ISA {
 

@@ -151,8 +151,12 @@ inline void quantize_row(const float* x, const Weight& weight, Plane* buffer, in
       sums += codes;
     }
     void* const extra = memory + width;
-    planes[p] = {
-        scale, memory, sum_lanes(sums), 0, static_cast<DeferredQuad*>(extra), static_cast<int32_t*>(extra)};
+    planes[p] = {scale,
+                 memory,
+                 -kInt8Offset * sum_lanes(sums),
+                 0,
+                 static_cast<DeferredQuad*>(extra),
+                 static_cast<int32_t*>(extra)};
     weight.storage == Storage::kInt8 ? prepare_for_int8(planes[p], width)
                                      : prepare_for_groups(planes[p], width, code_offset(weight.storage));
   }

@@ -39,16 +39,23 @@ class RowBlock {
   template <int kTogether, class Body>
   INLINE void multiply(int64_t first, int64_t end, const Body& body) const {
     PanelRow results[kTogether * kRowBlock];
-    const bool streamed = count_ == 1 && weight_.planes && (end - first) % kStreams == 0;
-    if (streamed) multiply_streams(first_panel_ + first, end - first, results);
+    const bool streamed = can_stream(end - first);
+    if (streamed) multiply(first, end - first, results);
     for (int64_t panel = first; panel < end; panel += kTogether) {
-      for (int i = 0; i < kTogether && !streamed; ++i)
-        multiply_panel(first_panel_ + panel + i, results + i * count_);
+      if (!streamed) multiply(panel, kTogether, results);
       body(panel, streamed ? results + (panel - first) : results);
     }
   }
 
+  // Multiplies the rows by at most kMaxTaskPanels panels, starting at `first`. `out` is [panels][rows].
+  INLINE void multiply(int64_t first, int64_t panels, PanelRow* out) const {
+    if (can_stream(panels)) return multiply_streams(first_panel_ + first, panels, out);
+    for (int64_t i = 0; i < panels; ++i) multiply_panel(first_panel_ + first + i, out + i * count_);
+  }
+
  private:
+  bool can_stream(int64_t panels) const { return count_ == 1 && weight_.planes && panels % kStreams == 0; }
+
   // Multiplies all the rows by one panel, with the microkernel for the weight's format. `out` is [rows].
   void multiply_panel(int64_t panel, PanelRow* out) const {
     const uint8_t* const bytes = weight_.data + panel * weight_.panel_bytes;

@@ -87,11 +87,12 @@ NOINLINE void int8_tile(const Weight& weight, int64_t first_panel, int64_t step,
     }
   }
   prefetcher = ahead;
+  const float* const first_scales = weight.scales + first_panel * kPanel;
   UNROLL for (int r = 0; r < R; ++r) {
-    const Plane& plane = *planes[r];
+    const Plane plane = *planes[r];  // Copied, because the stores of results could alias it.
     IntVec rest[S][kPanelVectors] = {};
-    for (const DeferredQuad* deferred = plane.deferred; deferred < plane.deferred + plane.deferred_count;
-         ++deferred) {
+    for (const DeferredQuad* deferred = plane.deferred;
+         kDotSaturates && deferred < plane.deferred + plane.deferred_count; ++deferred) {
       UNROLL for (int s = 0; s < S; ++s) {
         UNROLL for (int h = 0; h < kPanelVectors; ++h) {
           const auto weights = load_int8(panel + s * apart + deferred->input * kPanel + h * sizeof(Vec));
@@ -100,9 +101,9 @@ NOINLINE void int8_tile(const Weight& weight, int64_t first_panel, int64_t step,
       }
     }
     UNROLL for (int s = 0; s < S; ++s) {
-      const float* const scales = weight.scales + (first_panel + s * step) * kPanel;
+      const float* const scales = first_scales + s * step * kPanel;
       UNROLL for (int h = 0; h < kPanelVectors; ++h) {
-        const IntVec sum = sums[s][r][h] + (rest[s][h] - kInt8Offset * plane.sum);
+        const IntVec sum = sums[s][r][h] + (rest[s][h] + plane.correction);
         out[s * step * R + r][h] = to_float(sum) * load(scales + h * kLanes) * plane.scale;
       }
     }
