@@ -18,10 +18,10 @@ MODULUS = 65521
 POISON = 1_000_003  # Fills unwritten state, so that reading it changes the output.
 
 
-def expected_reply(inputs, count, *, slots, seed=0):
+def expected_reply(inputs, count, *, slots, seed=0, allows=None):
     """Return the `count` tokens that `ToyRunner` should generate, computed without pages, slots or chunks.
 
-    `slots` says whether the runner has recurrent state.
+    `slots` says whether the runner has recurrent state. `allows(output, token)` defines a grammar.
     """
     inputs, total, state = [int(x) for x in inputs], 0, 0
     prompt_length = len(inputs)
@@ -29,7 +29,10 @@ def expected_reply(inputs, count, *, slots, seed=0):
         total += (position + 1) * inputs[position]
         state = (3 * state + inputs[position]) % MODULUS if slots else 0
         if position >= prompt_length - 1:
-            inputs.append((total + state + seed) % VOCAB)
+            token = (total + state + seed) % VOCAB
+            while allows and not allows(inputs[prompt_length:], token):
+                token = (token + 1) % VOCAB
+            inputs.append(token)
     return inputs[prompt_length:]
 
 

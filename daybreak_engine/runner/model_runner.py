@@ -39,7 +39,13 @@ from daybreak_engine.layers.expert_load import ExpertLoad
 from daybreak_engine.runner.forward import PipelineStage
 from daybreak_engine.runner.persistent_batch import PersistentBatch, SequenceSpan, StepShape, step_of
 from daybreak_engine.runner.sampler import PROMPT_LOGPROB_POSITIONS, Sampler, SamplerOutput
-from daybreak_engine.runner.step_shapes import draft_shapes, is_worth_a_graph, padded_sizes, profile_run_steps
+from daybreak_engine.runner.step_shapes import (
+    MAX_CAPTURED_DRAFT_TOKENS,
+    draft_shapes,
+    is_worth_a_graph,
+    padded_sizes,
+    profile_run_steps,
+)
 from daybreak_engine.scheduler.step import (
     Chunk,
     GrammarBitmask,
@@ -112,7 +118,9 @@ class ModelRunner:
         self._padded_sizes = padded_sizes(min(max_rows, sequences)) if ops.pads_steps else []
         self._draft_shapes = draft_shapes(min(max_rows, model.max_model_len), sequences, max_drafts)
         self._vocab_size = model.architecture.vocab_size
-        self._hidden = torch.empty(max_rows, model.architecture.hidden_size, device=ops.device)
+        # The forward graphs leave their final hidden states here, for the sampling graphs.
+        graph_tokens = min(max_rows, max(sequences, MAX_CAPTURED_DRAFT_TOKENS))
+        self._hidden = torch.empty(graph_tokens, model.architecture.hidden_size, device=ops.device)
         self._sampler = (
             Sampler(ops, loaded.network.head, sequences, max_rows) if self._network.is_last else None
         )

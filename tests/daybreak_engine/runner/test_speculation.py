@@ -9,7 +9,13 @@ from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Speculation
 from daybreak_engine.engine import EngineCore
 from daybreak_engine.scheduler import step_builder
-from daybreak_engine.scheduler.ngram_proposer import NgramIndex, propose_drafts
+from daybreak_engine.scheduler.ngram_proposer import (
+    MAX_INDEXED_MATCHES,
+    MAX_LOOKBACK_TOKENS,
+    MAX_UNINDEXED_TOKENS,
+    NgramIndex,
+    propose_drafts,
+)
 from daybreak_engine.scheduler.request import EngineCoreRequest
 from testkit.engine import make_engine, random_tokens
 from testkit.toy_runner import VOCAB, ToyRunner, expected_reply
@@ -33,6 +39,17 @@ def test_a_draft_is_what_followed_the_best_match(tokens, bounds, expected):
         np.array(list(tokens.encode()), np.int32), NgramIndex(), Speculation(4, *bounds), 4
     )
     assert bytes(drafted.tolist()).decode() == expected
+
+
+def test_a_long_contexts_index_finds_the_latest_occurrences():
+    tokens, index = np.random.default_rng(0).zipf(1.5, 80_000).clip(max=999).astype(np.int32), NgramIndex()
+    for length in (*range(100, 80_000, 797), 80_000):
+        expected = np.flatnonzero(tokens[: length - 1] == tokens[length - 1])
+        found = index.occurrences(tokens[:length])
+        assert found.tolist() == expected[len(expected) - len(found) :].tolist()
+        within_reach = (expected >= length - 1 - MAX_LOOKBACK_TOKENS).sum()
+        assert min(within_reach, MAX_INDEXED_MATCHES) <= len(found)
+        assert len(found) <= MAX_INDEXED_MATCHES + MAX_UNINDEXED_TOKENS
 
 
 def drafts_from(replies, wrong_share, draw):

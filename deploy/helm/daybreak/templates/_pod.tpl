@@ -205,7 +205,8 @@ spec:
   {{- end }}
 {{- end }}
 {{- range $name, $value := $w.options }}
-  {{- if not (has $name $w.ownOptions) }}
+  {{- /* A switch that is off has no argument, and one such as async-scheduling may be on by default. */}}
+  {{- if or (not (has $name $w.ownOptions)) (eq (toJson $value) "false") }}
     {{- $_ := set $variables (printf "DAYBREAK_%s" (upper $name | replace "-" "_")) $value }}
   {{- end }}
 {{- end }}
