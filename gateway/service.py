@@ -32,6 +32,7 @@ from gateway.revisions.promotions import Promotions
 from gateway.streaming.generation import STALL_SECONDS
 
 GRACE_SECONDS = 1
+ACCEPTS_PER_TURN = 16
 
 
 async def serve(settings: Settings, drain_signal: DrainSignal | None = None) -> None:
@@ -104,7 +105,7 @@ class _Service:
         """Serve both APIs until the gateway has drained, or any background job or one of `jobs` ends."""
         gateway, node = self.gateway, self.gateway.node
         await grpc_api.start(gateway)
-        serving = asyncio.create_task(self._http.serve([listener]))
+        serving = asyncio.create_task(self._http.serve_on(listener))
         coroutines = (
             gateway.catalog.run(),
             gateway.rollouts.run(),
@@ -192,6 +193,17 @@ class _HttpServer(uvicorn.Server):
             timeout_graceful_shutdown=GRACE_SECONDS,
         )
         super().__init__(config)
+
+    async def serve_on(self, listener: socket.socket) -> None:
+        """Serve the connections of a listening socket until `should_exit` is set.
+
+        uvloop accepts one connection for each listener and turn of the event loop. A busy gateway's turns are
+        long, so new requests would wait in the kernel and reach the workers one by one. Each duplicate of the
+        socket counts as a listener.
+        """
+        with contextlib.ExitStack() as stack:
+            duplicates = [stack.enter_context(listener.dup()) for _ in range(ACCEPTS_PER_TURN - 1)]
+            await self.serve([listener, *duplicates])
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
