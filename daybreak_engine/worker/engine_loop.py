@@ -235,10 +235,8 @@ class EngineLoop:
         changes, self._changes = self._changes, []
         if output or changes:
             self._thread.call_on_loop(self._deliver, output, changes)
-        if output.others:
-            self._check_health(output.others[-1])
-        elif output:
-            self._failed_steps = 0
+        if output:
+            self._check_health(output)
         if self.pacing and (pause := self.pacing(time.monotonic() - start, self._statuses())):
             self._step_queued = True
             self._thread.call_on_loop(self._loop.call_later, pause, self._thread.post, self._step)
@@ -248,21 +246,23 @@ class EngineLoop:
         # The event loop may change this dictionary, but `list` copies it without releasing the GIL.
         return [request.status for request in list(self.handles)]
 
-    def _check_health(self, last: EngineCoreOutput) -> None:
+    def _check_health(self, step: StepOutput) -> None:
         """Count consecutive failed steps, and end the worker if the model itself appears to be broken.
 
-        `last` is the last output of the step that just ran. A RequestError is the request's fault, and does
-        not count as a failed step. After several failed steps in a row, a one-token prompt runs in a batch of
-        its own, as a self-test. If that fails too, the worker exits.
+        A RequestError is the request's fault, and does not count as a failed step. After several failed steps
+        in a row, a one-token prompt runs in a batch of its own, as a self-test. If that fails too, the worker
+        exits.
         """
-        if not last.error or isinstance(last.error, RequestError):
+        failures = (each for each in step.others if each.error and not isinstance(each.error, RequestError))
+        failure = next(failures, None)
+        if failure is None or failure.error is None:
             self._failed_steps = 0
             return
-        if last.request is self.engine.isolated:
+        if failure.request is self.engine.isolated:
             logger.error("The model fails even on a one-token prompt, so this worker exits.")
-            self._thread.fail(last.error)
+            self._thread.fail(failure.error)
             return
-        logger.error("A step failed, and with it the requests in its batch.", exc_info=last.error)
+        logger.error("A step failed, and with it the requests in its batch.", exc_info=failure.error)
         self._failed_steps += 1
         is_testing = (
             self.engine.isolated is not None and self.engine.isolated.status is not RequestStatus.FINISHED

@@ -79,6 +79,11 @@ class SequenceCall:
         """End the sequence because the worker is draining, so that the gateway retries it elsewhere."""
         self._abort(CallError(grpc.StatusCode.UNAVAILABLE, "the worker is draining", SHUTTING_DOWN))
 
+    def fail(self, error: Exception) -> None:
+        """Log an unexpected exception, and end the sequence with it."""
+        logger.error("A request failed unexpectedly.", exc_info=error)
+        self._abort(CallError(grpc.StatusCode.UNKNOWN, f"Unexpected {error!r:.300}"))
+
     def cancel(self) -> None:
         """Cancel the sequence's task, and send the gateway no further event."""
         if self._forget():
@@ -93,8 +98,7 @@ class SequenceCall:
         except CallError as error:
             self._end(error.as_message())
         except Exception as error:
-            logger.exception("A request failed unexpectedly.")
-            self._end(CallError(grpc.StatusCode.UNKNOWN, f"Unexpected {error!r:.300}").as_message())
+            self.fail(error)
         except asyncio.CancelledError:
             # Usually the gateway knows already. But something that the handler awaited may be the cause.
             self._end(CallError(grpc.StatusCode.CANCELLED, "the worker cancelled it").as_message())

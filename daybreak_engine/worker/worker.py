@@ -176,8 +176,11 @@ class Worker:
             if output.finish_reason or output.error or output.held_for_transfer:
                 last.append(output)
             if not output.error and (is_prefill or not output.held_for_transfer):
-                on_update(update := write_update(output))
-                call.send(update)
+                try:
+                    on_update(update := write_update(output))
+                    call.send(update)
+                except Exception as error:  # The step's other outputs must still be delivered.
+                    call.fail(error)
 
         if sender_update := await self.kv_receiver.start(handle, call.start.source):
             if handle.request.sampling.prompt_logprobs is None:  # The gateway has them from the sender.

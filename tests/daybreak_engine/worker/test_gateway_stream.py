@@ -17,7 +17,7 @@ from daybreak_core.mesh.outbox import MAX_BATCH_BYTES
 from daybreak_core.mesh.rpc import Channels
 from daybreak_core.settings import Settings
 from daybreak_core.telemetry.parent_span import write_parent_span
-from daybreak_engine.worker import gateway_stream
+from daybreak_engine.worker import gateway_stream, messages
 from daybreak_engine.worker.gateway_stream import GatewayStreams
 from daybreak_engine.worker.shared_inputs import RequestReader
 from gateway.routing.worker_stream import WorkerStream
@@ -113,6 +113,13 @@ async def test_a_sequence_that_fails_in_any_way_harms_no_other(mesh, monkeypatch
     assert (await read(bystander)).tokens == expected_reply(text(20), 100, slots=False)
     await decode.idle()
     assert stream.is_open and "not a drain" in caplog.text
+
+
+async def test_an_output_that_cannot_be_written_fails_only_its_own_sequence(mesh, monkeypatch):
+    monkeypatch.setattr(messages, "_write_logprobs", lambda entries: 1 / 0)
+    decode = await mesh.start("decode")
+    calls = [decode.decode(sequence([5, 7], 2, logprobs=logprobs)) for logprobs in (0, None)]
+    assert (await status_of(calls[0]), (await read(calls[1])).tokens) == (grpc.StatusCode.UNKNOWN, [19, 76])
 
 
 async def test_a_broken_stream_fails_and_frees_only_its_own_sequences(mesh):
