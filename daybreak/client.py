@@ -10,7 +10,6 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from daybreak.errors import DaybreakError
 from daybreak.replies import Delta, Model, Reply, join_deltas
 from daybreak.requests import (
     Image,
@@ -69,7 +68,6 @@ class Client:
         self._gateways = GatewayList(address, api_key, timeout)
         self._channels = _connect(grpc, self._gateways.addresses, tls)
         self._stubs = [InferenceStub(channel) for channel in self._channels]
-        self._closed = False
 
     def generate(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Reply:
         """Generate a continuation of a text or a list of token ids, with no chat template."""
@@ -129,8 +127,8 @@ class Client:
         return str(response.text)
 
     def close(self) -> None:
-        """Close the connections. Streams that are still being read raise `DaybreakError`."""
-        self._closed = True
+        """Close the connections. Calls that are still running, and later ones, raise `DaybreakError`."""
+        self._gateways.is_closed = True
         for channel in self._channels:
             channel.close()
 
@@ -156,8 +154,6 @@ class Client:
                 yield from map(state.read, call)
                 return
             except grpc.RpcError as error:
-                if self._closed:
-                    raise DaybreakError("The client was closed.") from None
                 if not state.complete:
                     time.sleep(state.retry_delay(error))
             finally:
@@ -228,6 +224,8 @@ class AsyncClient:
         return str(response.text)
 
     async def close(self) -> None:
+        """Close the connections. Calls that are still running, and later ones, raise `DaybreakError`."""
+        self._gateways.is_closed = True
         for channel in self._channels:
             await channel.close()
 
@@ -244,6 +242,9 @@ class AsyncClient:
                 return await state.call(self._stubs)
             except grpc.RpcError as error:
                 await asyncio.sleep(state.retry_delay(error))
+            except asyncio.CancelledError:
+                self._check_cancellation()
+                raise
 
     async def _stream(self, request: GenerateRequest) -> AsyncGenerator[Delta, None]:
         state = ClientRetryState(self._gateways, request)
@@ -256,5 +257,17 @@ class AsyncClient:
             except grpc.RpcError as error:
                 if not state.complete:
                     await asyncio.sleep(state.retry_delay(error))
+            except asyncio.CancelledError:
+                self._check_cancellation()
+                raise
             finally:
                 call.cancel()
+
+    def _check_cancellation(self) -> None:
+        """Raise DaybreakError if a CancelledError came from closing the client, and not from the task.
+
+        gRPC cancels the calls of a channel that is closed, which would silently end the caller's task.
+        """
+        task = asyncio.current_task()
+        if not (task and task.cancelling()):
+            self._gateways.check_open()

@@ -128,26 +128,32 @@ class Reply:
 
 def read_delta(response: pb.GenerateResponse) -> Delta:
     """Convert one response of a `Generate` or `Resume` stream to a `Delta`."""
-    counts = response.usage
-    usage = Usage(
-        counts.prompt_tokens, counts.completion_tokens, counts.cached_tokens, counts.reasoning_tokens
-    )
-    progress = Progress(response.progress.computed_tokens, response.progress.prompt_tokens)
+    usage = progress = None
+    if response.HasField("usage"):
+        counts = response.usage
+        usage = Usage(
+            counts.prompt_tokens, counts.completion_tokens, counts.cached_tokens, counts.reasoning_tokens
+        )
+    if response.HasField("progress"):
+        progress = Progress(response.progress.computed_tokens, response.progress.prompt_tokens)
+    # Slicing a repeated field is several times faster than iterating over it, even if it is empty.
     return Delta(
         index=response.index,
         text=response.text,
-        token_ids=list(response.token_ids),
-        logprobs=[_read_logprobs(entry) for entry in response.logprobs],
-        prompt_logprobs=[_read_logprobs(entry) for entry in response.prompt_logprobs],
+        token_ids=response.token_ids[:],
+        logprobs=[_read_logprobs(entry) for entry in response.logprobs[:]],
+        prompt_logprobs=[_read_logprobs(entry) for entry in response.prompt_logprobs[:]],
         finish_reason=response.finish_reason or None,
         reasoning=response.reasoning,
-        tool_calls=[ToolCall(call.id, call.name, call.arguments, call.index) for call in response.tool_calls],
+        tool_calls=[
+            ToolCall(call.id, call.name, call.arguments, call.index) for call in response.tool_calls[:]
+        ],
         stop_string=response.stop_string or None,
         offset=response.offset,
         request_id=response.request_id,
         seed=response.seed,
-        usage=usage if response.HasField("usage") else None,
-        progress=progress if response.HasField("progress") else None,
+        usage=usage,
+        progress=progress,
         revision=response.revision,
     )
 

@@ -45,7 +45,7 @@ _CONNECTION_CODES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grp
 class GatewayList:
     """Holds a client's connection settings: gateway addresses, API key and request timeout.
 
-    Also remembers which address new requests try first.
+    Also remembers which address new requests try first, and whether the client has been closed.
     """
 
     def __init__(self, address: str | Sequence[str], api_key: str | None, timeout: float | None) -> None:
@@ -61,6 +61,12 @@ class GatewayList:
         self.metadata = (("authorization", f"Bearer {key}"),) if key else ()
         self.timeout = timeout
         self.preferred = 0  # The index of the gateway that new requests use, until that gateway fails.
+        self.is_closed = False
+
+    def check_open(self) -> None:
+        """Raise DaybreakError if the client has been closed."""
+        if self.is_closed:
+            raise DaybreakError("The client was closed.") from None
 
 
 class ClientRetryState:
@@ -85,8 +91,10 @@ class ClientRetryState:
         """Send the request to the current gateway, and return what the gRPC method returns.
 
         `stubs` has one gRPC stub for each gateway address. If any response has already been read, a `Resume`
-        RPC is sent instead, which continues the stream where it broke off.
+        RPC is sent instead, which continues the stream where it broke off. Raises DaybreakError if the client
+        has been closed.
         """
+        self._gateways.check_open()
         timeout = None if self._deadline is None else self._deadline - time.monotonic()
         stub = stubs[self._current]
         method, request = (
@@ -122,6 +130,7 @@ class ClientRetryState:
         one is retried after transient failures until its deadline or, with no timeout, until it has been
         failing for RESUME_SECONDS.
         """
+        self._gateways.check_open()
         trailers: dict[str, Any] = dict(iter(error.trailing_metadata() or ()))  # type: ignore[arg-type]
         failure, code = self._to_client_error(error, trailers), trailers.get(ERROR_CODE_KEY)
         gateway_is_gone = code == SHUTTING_DOWN or (code is None and error.code() in _CONNECTION_CODES)

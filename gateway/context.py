@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -59,9 +59,10 @@ class RequestContext:
     # The fingerprint of the workers that began the reply. Workers with another one never continue it.
     fingerprint: str | None = field(init=False, default=None)
     route: str = field(init=False, default="")  # "split" or "local", as the first attempt was routed.
-    # The callbacks that release what the request holds. They run when it ends, and see its error.
-    cleanup: contextlib.ExitStack = field(init=False, default_factory=contextlib.ExitStack)
-    _is_closed: bool = field(init=False, default=False)
+    # The callbacks that release what the request holds. They run when it ends, the last one first.
+    cleanup: list[Callable[[], object]] = field(init=False, default_factory=list)
+    # What the request has failed with, for those callbacks. It is set only while they run.
+    error: BaseException | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         if journal := self.journal:
@@ -80,12 +81,24 @@ class RequestContext:
 
         `error` is what the request failed with, or None if it succeeded.
         """
-        self._is_closed = True
-        self.cleanup.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
+        self.error = error
+        try:
+            self.release(keep=0)
+        finally:
+            self.error = None  # Its traceback refers to this object.
+
+    def release(self, keep: int) -> None:
+        """Run and remove all but the first `keep` of the `cleanup` callbacks, even if one of them raises."""
+        while len(self.cleanup) > keep:
+            try:
+                self.cleanup.pop()()
+            except BaseException:
+                self.release(keep)
+                raise
 
     def cancel(self) -> None:
         """End the request because its client has disconnected. Does nothing if it has already ended."""
-        if not self._is_closed:
+        if self.cleanup:
             self.close(asyncio.CancelledError())
 
     @property

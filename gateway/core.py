@@ -5,7 +5,6 @@ encodes the deltas of the `Generation` that it gets back. Everything between tho
 """
 
 import asyncio
-import contextlib
 from collections.abc import Coroutine
 from dataclasses import replace
 from functools import partial
@@ -69,7 +68,7 @@ class Gateway:
         """
         request, trace = context.request, context.trace
         trace.begin(self.node.tracing, self.trace_listeners, request, context.tenant.name, context.journal)
-        context.cleanup.push(lambda _, error, __: trace.finish(error))
+        context.cleanup.append(lambda: trace.finish(context.error))
         with activate_span(trace.root):
             self.check_not_draining()
             async with context.until_deadline():
@@ -78,7 +77,7 @@ class Gateway:
                 else:
                     generation = await self._prepare(context, await self.catalog.stable(request.model))
             self._running.add(generation)
-            context.cleanup.callback(self._running.remove, generation)
+            context.cleanup.append(partial(self._running.remove, generation))
             _start_task(context, self._run(context, generation))
             generation.end_if_unread()
             if context.journal:
@@ -94,21 +93,24 @@ class Gateway:
         """
         context.trace.record_model(revision.model.name, revision.name)
         check_request(context.request, revision.model.architecture.vocab_size)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(revision.serving())
-            try:
-                await self.admission.reserve_queue_space(context, revision)
-                stack.callback(revision.queue.leave, *context.queue_entries)
-                request = await self._resolve_inputs(context, revision)
-                choices = await self._make_choices(context, request, revision)
-                generation = Generation(context, request, choices, revision)
-                stack.callback(generation.close)
+        cleanup, num_held_before = context.cleanup, len(context.cleanup)
+        try:
+            revision.begin_request()
+            cleanup.append(revision.end_request)
+            await self.admission.reserve_queue_space(context, revision)
+            cleanup.append(partial(revision.queue.leave, *context.queue_entries))
+            request = await self._resolve_inputs(context, revision)
+            choices = await self._make_choices(context, request, revision)
+            generation = Generation(context, request, choices, revision)
+            cleanup.append(generation.close)
+            if context.is_resumed:
                 await generation.replay_journal()
-                stack.callback((await self.admission.charge_quota(context, generation)).close)
-            except OverloadedError as error:
+            cleanup.append((await self.admission.charge_quota(context, generation)).close)
+        except BaseException as error:
+            if isinstance(error, OverloadedError):
                 error.model_name = revision.model.name
-                raise
-            context.cleanup.push(stack.pop_all())
+            context.release(keep=num_held_before)
+            raise
         return generation
 
     async def _resolve_inputs(self, context: RequestContext, revision: Revision) -> GenerationRequest:
@@ -205,7 +207,7 @@ class Gateway:
 
 def _start_task(context: RequestContext, work: Coroutine[None, None, None]) -> None:
     """Run `work` in the background until it returns or the request ends."""
-    context.cleanup.callback(asyncio.create_task(work).cancel)
+    context.cleanup.append(asyncio.create_task(work).cancel)
 
 
 def _shutting_down() -> UnavailableError:

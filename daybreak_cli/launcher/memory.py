@@ -13,17 +13,25 @@ MALLOC_SETTINGS = (("MALLOC_MMAP_THRESHOLD_", -3, 32 << 20), ("MALLOC_TRIM_THRES
 TRIM_SECONDS = 20
 # How many collections of the middle generation come before a full one. Python's default is 10.
 FULL_COLLECTION_THRESHOLD = 100
+# A gateway's thresholds for the three generations. The first is the objects of about 100 open requests, and
+# the others keep full collections about as frequent as in a worker.
+GATEWAY_THRESHOLDS = (14_000, 2, 25)
 
 
-def freeze_heap() -> None:
+def freeze_heap(role: str = "") -> None:
     """Exclude all that start-up has allocated from garbage collection, and make full collections rarer.
 
-    Every stream waits during a full collection. The young generations keep their thresholds, so that a
-    short-lived cycle which holds an image or KV blocks is still freed soon.
+    Every stream waits during a full collection. In a worker, the young generations keep their thresholds, so
+    that a short-lived cycle which holds an image or KV blocks is still freed soon. A gateway leaves no large
+    cycles, and collects less often, so that most requests end before a collection has to visit them.
     """
     gc.collect()
     gc.freeze()
-    gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_THRESHOLD)
+    young, middle, _ = gc.get_threshold()
+    if role == "gateway":
+        gc.set_threshold(*GATEWAY_THRESHOLDS)
+    else:
+        gc.set_threshold(young, middle, FULL_COLLECTION_THRESHOLD)
 
 
 def tune_malloc() -> None:

@@ -1,8 +1,10 @@
 """Rewrites a chat's messages to emulate features, such as tools, that the model's chat template lacks."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import count, groupby
 
 from daybreak_core.chat.messages import ImagePart, Json, Message
@@ -66,7 +68,7 @@ def with_reasoning_marked(messages: Sequence[Message], form: ReasoningFormat) ->
     Each tag is wrapped in `Markup`, so that it is still tokenized as the tag's token. Some clients send
     earlier reasoning inside the assistant's text, and templates look for these tags there.
     """
-    marker = longest_match_pattern([form.start, *form.ends])
+    marker = _tag_pattern(form.start, *form.ends)
 
     def marked(part: str | ImagePart) -> list[str | ImagePart]:
         if isinstance(part, ImagePart):
@@ -76,6 +78,11 @@ def with_reasoning_marked(messages: Sequence[Message], form: ReasoningFormat) ->
     for message in messages:
         parts = (piece for part in message.parts for piece in marked(part))
         yield replace(message, parts=tuple(parts)) if message.role == "assistant" else message
+
+
+@cache
+def _tag_pattern(*tags: str) -> re.Pattern[str]:
+    return longest_match_pattern(tags)
 
 
 class Markup(str):

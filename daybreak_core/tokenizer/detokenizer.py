@@ -13,6 +13,8 @@ class Detokenizer:
     Invalid UTF-8 becomes U+FFFD.
     """
 
+    __slots__ = ("_hidden", "_incomplete", "_strips_space", "_tokenizer")
+
     def __init__(
         self, tokenizer: Tokenizer, skipped_token_ids: Container[int] = (), strips_space: bool = False
     ) -> None:
@@ -21,7 +23,7 @@ class Detokenizer:
         `strips_space` drops one space from the start of the text, as SentencePiece decoders do.
         """
         self._strips_space = strips_space
-        self._token_bytes = tokenizer.token_bytes
+        self._tokenizer = tokenizer
         self._hidden = skipped_token_ids
         self._incomplete = b""  # The first bytes of a character.
 
@@ -29,7 +31,7 @@ class Detokenizer:
         """Consume one token, and return the characters that it completes."""
         if token_id in self._hidden:
             return ""
-        data = self._token_bytes(token_id)
+        data = self._tokenizer.token_bytes(token_id)
         if self._strips_space and data:
             data, self._strips_space = data.removeprefix(b" "), False
         data = self._incomplete + data

@@ -238,9 +238,9 @@ class JsonTokenizer:
         return str(self._matching.decode_batch([list(token_ids)], skip_special_tokens=False)[0])
 
     def token_bytes(self, token_id: int) -> bytes:
-        if token_id not in self._bytes:
-            self._bytes[token_id] = self._bytes_of(self._matching.id_to_token(token_id) or "")
-        return self._bytes[token_id]
+        if (data := self._bytes.get(token_id)) is None:
+            data = self._bytes[token_id] = self._bytes_of(self._matching.id_to_token(token_id) or "")
+        return data
 
     def _bytes_of(self, token: str) -> bytes:
         """Return the bytes that a token's string in the vocabulary stands for."""

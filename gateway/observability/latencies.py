@@ -10,6 +10,8 @@ from gateway.streaming.output_processor import Delta
 class RequestLatencies:
     """Records time to first token, inter-token latency and total time for each of a request's `n` outputs."""
 
+    __slots__ = ("_arrival", "_first_token_at", "_has_any_delta", "_last_delta_at", "_trace")
+
     def __init__(self, arrival: float, num_choices: int, trace: RequestTrace) -> None:
         self._arrival, self._trace = arrival, trace
         self._last_delta_at = [arrival] * num_choices

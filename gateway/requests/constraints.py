@@ -16,5 +16,6 @@ class Constraints:
     def __init__(self, settings: Sampling) -> None:
         """Copy the logit bias, stop token ids and grammar from `settings`."""
         self.stop_token_ids = frozenset(settings.stop_token_ids)
-        self.message = Sampling(**{name: getattr(settings, name) for name in CONSTRAINT_FIELDS})
+        given = {name: value for name in CONSTRAINT_FIELDS if (value := getattr(settings, name))}
+        self.message = Sampling(**given)
         self.has_grammar, self.size = bool(settings.grammar), self.message.ByteSize()

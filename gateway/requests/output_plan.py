@@ -17,7 +17,7 @@ from gateway.requests.chat_rules import validate_chat
 from gateway.requests.grammars import CompileRequest, GrammarCompiler
 from gateway.requests.prompts import Prompt
 from gateway.requests.request import GenerationRequest, OutputFormat, PromptSource
-from gateway.streaming.stops import StopTokenFinder, StopTokens
+from gateway.streaming.stops import NO_STOP_TOKENS, StopTokenFinder, StopTokens
 
 # How many of a prompt's last tokens are searched for a reasoning marker. This is enough for a marker that is
 # tokenized byte by byte.
@@ -46,6 +46,9 @@ class OutputPlan:
     strips_space: bool
 
 
+_PLAIN_TEXT = OutputPlan(None, Sampling(), (), NO_STOP_TOKENS, (), strips_space=False)
+
+
 class OutputPlanner:
     """Decides how each request's output is parsed and constrained, given one model's chat format."""
 
@@ -71,6 +74,8 @@ class OutputPlanner:
         compile.
         """
         output = request.output_format
+        if not (output or request.stop or request.stop_token_ids or isinstance(source, Chat)):
+            return _PLAIN_TEXT
         is_exact = output is not None and not output.kind.startswith("json")
         expected = ParserConfig(
             self._marker_map, has_structured_output=output is not None, keeps_space=is_exact

@@ -142,10 +142,10 @@ class LengthCheck:
     # Three separate lower bounds on the tokens so far. The last is by byte, as in `tokens_by_character`.
     tokens: float = 0
     _tokens_by_size: float = 0
-    _tokens_by_character: NDArray[np.float64] = field(default_factory=lambda: np.zeros(256))
+    _tokens_by_character: NDArray[np.float64] | float = 0
     _estimated_tokens: float = 0
     # Samples are taken at random places, so that no text can be made to look shorter than it is.
-    _next_sample: int = field(default_factory=lambda: random.randrange(SAMPLE_SPACING))
+    _next_sample: int = field(default_factory=lambda: int(random.random() * SAMPLE_SPACING))
 
     def add_tokens(self, count: float) -> None:
         self.tokens += count
@@ -165,7 +165,7 @@ class LengthCheck:
             self.add_tokens(weight * self.costs.word_ends(piece))
             if len(piece) == SLICE_SIZE:  # This count is too slow to do for each of many short texts.
                 self._tokens_by_character += weight * self.costs.tokens_by_character(piece)
-                self._check(self._tokens_by_character.max())
+                self._check(float(np.max(self._tokens_by_character)))
 
     def add_chat(self, chat: Chat) -> None:
         """Add a chat to the lower bound on the prompt's token count, without applying the chat template.

@@ -175,17 +175,16 @@ class PromptBuilder:
         return LengthCheck(self._costs, max_tokens, f"{limit}, and the prompt is longer. Shorten it.", param)
 
     def _build(self, source: PromptSource, limits: LengthLimits | None, cache_salt: bytes) -> Prompt:
-        length = self._length_check(source, limits)
         if isinstance(source, TokensPrompt):
             prompt, param = Prompt(source.token_ids), source.param
         elif isinstance(source, TextPrompt):
-            length.add_final_text(source.text)
+            self._length_check(source, limits).add_final_text(source.text)
             token_ids = self.tokenizer.encode(
                 well_formed(source.text), add_special_tokens=source.add_special_tokens
             )
             prompt, param = Prompt(token_ids), "prompt"
         else:
-            prompt, param = self._build_chat(source, length, limits), "messages"
+            prompt, param = self._build_chat(source, self._length_check(source, limits), limits), "messages"
         if limits:
             limits.reply_tokens(len(prompt.token_ids))
         prompt.message.cache_salt = cache_salt

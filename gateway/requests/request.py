@@ -44,6 +44,7 @@ class TokensPrompt:
 
 
 PromptSource = Chat | TextPrompt | TokensPrompt
+OutputKind = Literal["json_object", "json_schema", "regex", "choice", "grammar"]
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class OutputFormat:
     `choice`, and the source text for `regex` and `grammar`.
     """
 
-    kind: Literal["json_object", "json_schema", "regex", "choice", "grammar"]
+    kind: OutputKind
     value: Any = None
     # The name of the client's field, for errors.
     param: str = "response_format"
@@ -203,6 +204,7 @@ def resolve_sampling(
         given = getattr(request, name)
         values[name] = defaults.sampling.get(name, parameter.request_default) if given is None else given
     del values["max_tokens"]
+    values["logit_bias"] = values["logit_bias"] or None  # Protobuf fills even an empty map in Python.
     values["top_k"] = max(values["top_k"], 0)
     if values["top_p"] == 0:  # The smallest possible set is the most likely token alone.
         values |= {"top_p": 1, "top_k": 1}

@@ -186,6 +186,8 @@ class Catalog:
         ready worker. Raises UnavailableError, and counts that in the metrics, if the wait times out, if the
         revision's files cannot be used, or at once if the catalog does not know the revision.
         """
+        if (entry := self._entries.get((model, name))) and entry.revision and not entry.load_error:
+            return entry.revision  # Nearly always, so it is worth sparing the timer.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(WORKER_WAIT_SECONDS):
                 while (entry := self._entries.get((model, name))) and not entry.load_error:

@@ -1,8 +1,6 @@
 """Defines `Revision`, which groups what a gateway keeps for one version of one model."""
 
-import contextlib
 import time
-from collections.abc import Iterator
 
 from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.generation import GenerationDefaults, read_generation_defaults
@@ -90,17 +88,15 @@ class Revision:
         """Whether every role that the revision needs has a usable worker."""
         return not self.router.missing_roles()
 
-    @contextlib.contextmanager
-    def serving(self) -> Iterator[None]:
-        """Count one open request on this revision while the block runs.
+    def begin_request(self) -> None:
+        """Count one open request on this revision, until `end_request`.
 
         A revision that has been dropped keeps tracking its workers until it has no open request left.
         """
         self.open_requests += 1
-        try:
-            yield
-        finally:
-            self.open_requests -= 1
+
+    def end_request(self) -> None:
+        self.open_requests -= 1
 
     def detokenizer(self) -> Detokenizer:
         """Return a new incremental detokenizer for a reply, whose text leaves out control tokens."""

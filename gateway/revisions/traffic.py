@@ -94,7 +94,7 @@ class Traffic:
         assignment = await self._assign(split, conversation)
         revision = await self._revision_of(assignment, split)
         generation: Generation | None = None
-        context.cleanup.push(lambda _, error, __: self._record_outcome(assignment, generation, error))
+        context.cleanup.append(lambda: self._record_outcome(assignment, generation, context.error))
         if fallback := self.fallback_for(revision):  # The fallback may have to finish the reply.
             context.max_model_len = min(revision.max_model_len, fallback.max_model_len)
         try:

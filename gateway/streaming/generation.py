@@ -39,6 +39,14 @@ class Generation:
     callback instead: see `offer_deltas_to`.
     """
 
+    # A step visits hundreds of streams, and is bound by cache misses. Slots save one for each object.
+    __slots__ = (
+        "_context", "_error", "_is_stalled", "_last_read_at", "_loop", "_num_unread_tokens", "_progress",
+        "_progress_due_at", "_stall_timer", "_take_deltas", "_token_waiter", "_unfinished", "_unread",
+        "_waiting_reader", "choices", "created", "id", "journal", "latencies", "num_generated_tokens",
+        "pause", "position", "request", "revision", "seed",
+    )  # fmt: skip
+
     def __init__(
         self,
         context: RequestContext,
@@ -56,7 +64,7 @@ class Generation:
         self.latencies = RequestLatencies(context.arrival, len(choices), context.trace)
         self.num_generated_tokens = 0  # Of all choices, including the tokens that a journal replays.
         self._context = context
-        self._progress = PrefillProgress(choices, request.n)
+        self._progress: PrefillProgress | None = None  # Set while workers report on a choice's prefill.
         self._progress_due_at: float | None = None
         self._unfinished = set(range(len(choices))) - self.position.finished
         self._unread: list[Delta] = []
@@ -113,7 +121,7 @@ class Generation:
 
     def progress(self) -> Progress:
         """Return how many of the prompts' tokens the workers have computed."""
-        return self._progress.report()
+        return (self._progress or PrefillProgress(self.choices, self.request.n)).report()
 
     def __aiter__(self) -> Self:
         return self
@@ -136,7 +144,7 @@ class Generation:
                 raise self._error
             if "backlog" in self.pause.reasons:
                 self.pause.remove("backlog")
-            if not (self._progress.num_computed_tokens or "quota" in self.pause.reasons):
+            if not (self._progress or "quota" in self.pause.reasons):
                 self._progress_due_at = None
                 await self._wait()
             elif await self._wait_until_progress_is_due():
@@ -246,7 +254,8 @@ class Generation:
         are unread, the request is paused.
         """
         if not (update.token_ids or update.finish_reason or choice.finish_reason):
-            if not self._progress.num_computed_tokens:
+            if not self._progress:
+                self._progress = PrefillProgress(self.choices, self.request.n)
                 self._wake_reader()  # It starts to time its progress reports.
             self._progress.num_computed_tokens[choice.index] = update.num_computed_tokens
         for part in self.position.split(choice, update) if self.journal else (update,):
@@ -281,12 +290,14 @@ class Generation:
             return
         self._unread.append(unseen)
         self._num_unread_tokens += len(unseen.token_ids)
-        in_prefill = self._progress.num_computed_tokens
-        if self._take_deltas and delta.offset and not (delta.finish_reason or in_prefill):
+        if self._take_deltas and delta.offset and not (delta.finish_reason or self._progress):
             if len(self._unread) == 1:
                 self._loop.call_soon(self._offer_unread)
             return
-        in_prefill.pop(delta.index, None)
+        if self._progress:
+            self._progress.num_computed_tokens.pop(delta.index, None)
+            if not self._progress.num_computed_tokens:
+                self._progress = None
         if delta.finish_reason:
             self._unfinished.remove(delta.index)
         self._wake_reader()

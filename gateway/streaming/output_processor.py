@@ -14,7 +14,7 @@ from daybreak_core.tokenizer.detokenizer import Detokenizer
 from gateway.errors import WorkerError
 from gateway.requests.constraints import Constraints
 from gateway.requests.prompts import Prompt
-from gateway.streaming.stops import StopMatcher, StopTokens
+from gateway.streaming.stops import NO_STOP_TOKENS, StopMatcher, StopTokens
 
 
 class Delta(msgspec.Struct, gc=False):
@@ -45,17 +45,27 @@ class TokenUsage(NamedTuple):
     reasoning_tokens: int
 
 
+def split_by_choice(deltas: Iterable[Delta]) -> list[list[Delta]]:
+    """Return the deltas of each choice that has any, in the order of the choices."""
+    by_choice: dict[int, list[Delta]] = {}
+    for delta in deltas:
+        by_choice.setdefault(delta.index, []).append(delta)
+    return [by_choice[index] for index in sorted(by_choice)]
+
+
 def merge_deltas(deltas: Sequence[Delta]) -> Delta:
     """Merge consecutive deltas of one choice into one delta, with one entry in `tool_calls` for each call."""
+    if len(deltas) == 1:
+        return deltas[0]
     return Delta(
         index=deltas[0].index,
         offset=deltas[0].offset,
-        text="".join(delta.text for delta in deltas),
+        text="".join([delta.text for delta in deltas]),
         token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
         logprobs=[entry for delta in deltas for entry in delta.logprobs],
         prompt_logprobs=deltas[0].prompt_logprobs,
         finish_reason=deltas[-1].finish_reason,
-        reasoning="".join(delta.reasoning for delta in deltas),
+        reasoning="".join([delta.reasoning for delta in deltas]),
         tool_calls=_one_for_each_call(call for delta in deltas for call in delta.tool_calls),
         stop_string=deltas[-1].stop_string,
     )
@@ -77,6 +87,12 @@ class Choice:
     added only once.
     """
 
+    __slots__ = (
+        "__weakref__", "_calls", "_detokenizer", "_end_token_ids", "_has_stops", "_min_tokens", "_parser",
+        "_prompt_logprobs", "_stop_string", "_stop_tokens", "_stops", "cached_tokens", "constraints",
+        "finish_reason", "index", "priority", "prompt", "reasoning_tokens", "sampling", "token_ids",
+    )  # fmt: skip
+
     def __init__(
         self,
         prompt: Prompt,
@@ -87,7 +103,7 @@ class Choice:
         expected: ParserConfig | None = None,
         *,
         constraints: Constraints | None = None,
-        stop_tokens: StopTokens | None = None,
+        stop_tokens: StopTokens = NO_STOP_TOKENS,
     ) -> None:
         """Create a choice with no tokens yet.
 
@@ -107,7 +123,8 @@ class Choice:
         self._detokenizer = detokenizer
         self._parser = OutputParser(expected, detokenizer) if expected else None
         self._calls = 0
-        self._stop_tokens = stop_tokens or StopTokens()
+        self._stop_tokens = stop_tokens
+        self._end_token_ids = self.constraints.stop_token_ids
         self._stops = StopMatcher(stops, self._stop_tokens.patterns)
         self._has_stops = bool(stops or self._stop_tokens.patterns)
         self._min_tokens = sampling.min_tokens
@@ -183,7 +200,7 @@ class Choice:
             self.finish_reason, self._stop_string = "stop", stop_tokens.ending[token_id]
             return
         placeholder = stop_tokens.placeholders.get(token_id, "")
-        if token_id in self.constraints.stop_token_ids:
+        if token_id in self._end_token_ids:
             self.finish_reason = "stop"
             if not placeholder:  # With one, the end token may complete a longer stop string.
                 return

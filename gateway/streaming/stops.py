@@ -28,6 +28,9 @@ class StopTokens:
     patterns: Mapping[str, str] = field(default_factory=dict)
 
 
+NO_STOP_TOKENS = StopTokens()
+
+
 class StopTokenFinder:
     """Finds the special tokens that a request's stop strings contain, for one model's tokenizer."""
 
@@ -63,6 +66,8 @@ class StopTokenFinder:
                     unused = chr(PLACEHOLDERS[len(placeholders)])
                     pieces[index] = placeholders.setdefault(self._tokens[pieces[index]], unused)
                 patterns["".join(pieces)] = stop
+        if not (ending or patterns):
+            return NO_STOP_TOKENS
         return StopTokens(ending, calls_are_enforced, placeholders, patterns)
 
 

@@ -100,8 +100,8 @@ class OutputParser:
     def _read(self, text: str) -> list[ParsedDelta]:
         if self.is_complete:
             return []
-        self._scanner.feed(text)
-        next(self._reader, None)
+        if self._scanner.feed(text):
+            next(self._reader, None)
         pieces, self._pieces = self._pieces, []
         return pieces
 

@@ -7,6 +7,7 @@ characters, so the result does not depend on how the text was split into tokens.
 import json
 import re
 from collections.abc import Callable, Generator, Mapping, Sequence
+from functools import cache
 from typing import TypeVar
 
 from daybreak_core.chat.parsers.formats import FIELD, KEY_CHARACTERS, NAME_CHARACTERS
@@ -68,7 +69,7 @@ class MarkerMap:
 
     def decode(self, text: str) -> str:
         """Replace each one-character stand-in with the string of its tag token, such as `<tool_call>`."""
-        return _MARKER.sub(lambda marker: self.strings[marker[0]], text)
+        return text if text.isascii() else _MARKER.sub(lambda marker: self.strings[marker[0]], text)
 
     def compile(self, markup: str) -> CompiledMarkup:
         """Compile a markup string such as `<function={name}>` into the pattern that `Scanner` matches.
@@ -87,6 +88,12 @@ class MarkerMap:
         return self._compiled[markup]
 
 
+@cache
+def _run_without(characters: str) -> re.Pattern[str]:
+    """Return the pattern of a run of text that has none of `characters`, and no stand-in for a token."""
+    return re.compile(f"[^{re.escape(characters)}\ud800-\udfff]*")
+
+
 class Scanner:
     """Implements a cursor over a model's streaming output, which lets a parser look ahead and backtrack.
 
@@ -103,18 +110,28 @@ class Scanner:
         self.taken_length = 0
         self.ended = False
         self.truncated = False  # Set if a length limit, not the model, ended the output.
+        # Set while `until` waits for text: the pattern of the text that it would pass on, and its sink.
+        self._passing: tuple[re.Pattern[str], Sink] | None = None
 
     @property
     def position(self) -> int:
         """The number of characters that have been consumed but not yet committed by `take`."""
         return self._earlier_length + self._at - self._start
 
-    def feed(self, text: str) -> None:
-        """Append newly decoded model output to the text that remains to be scanned."""
+    def feed(self, text: str) -> bool:
+        """Append newly decoded model output to the text to scan, and return whether to resume the reader.
+
+        Most tokens hold nothing that `until` is waiting for. Those go straight to its sink.
+        """
+        if text and self._passing and self._passing[0].fullmatch(text):
+            self.taken_length += len(text)
+            self._passing[1](text)
+            return False
         if passed := self._text[self._start : self._at]:
             self._earlier.append(passed)
             self._earlier_length += len(passed)
         self._text, self._start, self._at = self._text[self._at :] + text, 0, 0
+        return True
 
     def advance(self) -> None:
         """Consume the character that `peek` returned."""
@@ -157,7 +174,10 @@ class Scanner:
 
         Returns the first character that does not match, without consuming it, or "" at the end of the output.
         """
-        while (yield from self.peek()):
+        while self._at < len(self._text) or not self.ended:
+            if self._at == len(self._text):
+                yield
+                continue
             found = run.match(self._text, self._at)
             assert found is not None
             self._at = found.end()
@@ -197,11 +217,10 @@ class Scanner:
         half is dropped.
         """
         all_compiled = [self._marker_map.compile(markup) for markup in markups]
-        firsts = re.escape("".join(str(compiled[0]) for compiled in all_compiled))
-        others = re.compile(f"[^{firsts}\ud800-\udfff]*")
+        others = _run_without("".join([str(compiled[0]) for compiled in all_compiled]))
         self.take()
         may_have_marker = True
-        while (yield from self.span(others, lambda _: sink(self.take()))):
+        while (yield from self._pass_on(others, sink)):
             for markup, compiled in zip(markups, all_compiled, strict=True):
                 if (yield from self._match(compiled)) is not None:
                     return markup
@@ -234,6 +253,13 @@ class Scanner:
             if not depth:
                 return
             character = yield from self.span(_BETWEEN_STRINGS, sink)
+
+    def _pass_on(self, run: re.Pattern[str], sink: Sink) -> Suspendable[str]:
+        """Do as `span` does, but commit the text as it goes. All earlier text must have been committed."""
+        self._passing = run, sink
+        character = yield from self.span(run, lambda _: sink(self.take()))
+        self._passing = None
+        return character
 
     def _rest_of_string(self, sink: Sink) -> Suspendable[None]:
         while character := (yield from self.span(_IN_STRING, sink)):

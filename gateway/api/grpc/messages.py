@@ -11,12 +11,14 @@ from gateway.requests.image_urls import image_part
 from gateway.requests.json_limits import JsonReader
 from gateway.requests.request import GenerationRequest, OutputFormat, PromptSource, TextPrompt, TokensPrompt
 from gateway.streaming.generation import Generation
-from gateway.streaming.output_processor import Delta, TokenUsage
+from gateway.streaming.output_processor import Delta, TokenUsage, merge_deltas, split_by_choice
 
 CHAT_FIELDS = (
     "tools", "tool_choice", "allowed_tools", "parallel_tool_calls", "reasoning_effort",
     "chat_template_kwargs", "continue_final_message",
 )  # fmt: skip
+# This keeps a response far below the 4 MiB that a gRPC client takes by default.
+MAX_MERGED_DELTAS = 64
 
 
 def read_request(request: pb.GenerateRequest, *, add_generation_prompt: bool = True) -> GenerationRequest:
@@ -48,20 +50,35 @@ def read_request(request: pb.GenerateRequest, *, add_generation_prompt: bool = T
     return read_embedded_json(GenerationRequest(prompts=prompts, **given), reader)
 
 
+def merge_unsent(deltas: list[Delta]) -> list[Delta]:
+    """Merge each choice's deltas that piled up during the last write, so that a busy stream catches up.
+
+    gRPC spends far more on a message than on a token.
+    """
+    if len(deltas) <= 1:
+        return deltas
+    return [
+        merge_deltas(own[start : start + MAX_MERGED_DELTAS])
+        for own in split_by_choice(deltas)
+        for start in range(0, len(own), MAX_MERGED_DELTAS)
+    ]
+
+
 def write_delta(delta: Delta, generation: Generation, usage: TokenUsage | None) -> pb.GenerateResponse:
     """Convert a delta to a `GenerateResponse`. `usage` is given only for the stream's last response."""
+    # Protobuf takes time even over an empty value, but not over None.
     return pb.GenerateResponse(
         request_id=generation.id,
         index=delta.index,
         offset=delta.offset,
         text=delta.text,
-        reasoning=delta.reasoning,
-        tool_calls=delta.tool_calls,
+        reasoning=delta.reasoning or None,
+        tool_calls=delta.tool_calls or None,
         token_ids=delta.token_ids,
-        logprobs=delta.logprobs,
-        prompt_logprobs=delta.prompt_logprobs,
-        finish_reason=delta.finish_reason or "",
-        stop_string=delta.stop_string or "",
+        logprobs=delta.logprobs or None,
+        prompt_logprobs=delta.prompt_logprobs or None,
+        finish_reason=delta.finish_reason,
+        stop_string=delta.stop_string,
         usage=pb.Usage(**usage._asdict()) if usage else None,
         seed=generation.seed,
         revision=generation.revision.name,

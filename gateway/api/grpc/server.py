@@ -16,7 +16,7 @@ from daybreak_core.mesh.rpc import abort
 from gateway.admission.tenant_limiter import TenantPermit
 from gateway.admission.tenants import BAD_KEY_MESSAGE, Caller
 from gateway.api.grpc.limits import parse_message
-from gateway.api.grpc.messages import read_request, write_delta
+from gateway.api.grpc.messages import merge_unsent, read_request, write_delta
 from gateway.context import REVISION_HEADER, SESSION_HEADER, RequestContext
 from gateway.core import Gateway
 from gateway.errors import EXPECTED_ERRORS, NotFoundError, OverloadedError, status_of
@@ -225,6 +225,7 @@ class _Inference:
                         pb.GenerateResponse(request_id=generation.id, seed=generation.seed, progress=progress)
                     )
                 is_last_batch = generation.finished
+                deltas = merge_unsent(deltas)
                 for delta in deltas:
                     generation.check_not_stalled()
                     usage = generation.usage() if is_last_batch and delta is deltas[-1] else None

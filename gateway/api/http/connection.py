@@ -23,15 +23,14 @@ class ClientLeft(HTTPException):
 class Connection:
     """Represents one client's HTTP/1.1 connection, for the route that is answering on it."""
 
+    __slots__ = ("_flow", "_interrupt", "_is_lost", "_transport", "is_writable")
+
     def __init__(self, transport: asyncio.Transport, flow: FlowControl) -> None:
         self._transport, self._flow = transport, flow
         self._is_lost = False
+        # Whether the client is connected, and has read enough for the transport to take more.
+        self.is_writable = True
         self._interrupt = Interrupt(ClientLeft)
-
-    @property
-    def is_writable(self) -> bool:
-        """Whether the client is connected, and has read enough for the transport to take more."""
-        return not (self._flow.write_paused or self._is_lost)
 
     def write_chunk(self, data: bytes) -> None:
         """Send a piece of a response's body at once. Check `is_writable` first.
@@ -52,5 +51,5 @@ class Connection:
         return self._interrupt.scope()
 
     def on_lost(self) -> None:
-        self._is_lost = True
+        self._is_lost, self.is_writable = True, False
         self._interrupt.fire()

@@ -36,9 +36,11 @@ def encode(value: object) -> str:
 class EventTemplate:
     """Writes the events of a stream that differ only in their text, without encoding the rest again."""
 
+    __slots__ = ("_parts",)
+
     def __init__(self, event: str) -> None:
         """Make a template from an encoded event that has the string TEXT_SLOT wherever the text goes."""
-        self._parts = event.split(f'"{TEXT_SLOT}"')
+        self._parts = tuple(event.split(f'"{TEXT_SLOT}"'))
 
     def fill(self, text: str) -> str:
         return encode_basestring_ascii(text).join(self._parts)

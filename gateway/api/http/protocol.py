@@ -56,6 +56,14 @@ class HttpProtocol(HttpToolsProtocol):
         self._connection.on_lost()
         super().connection_lost(exc)
 
+    def pause_writing(self) -> None:
+        self._connection.is_writable = False
+        super().pause_writing()
+
+    def resume_writing(self) -> None:
+        self._connection.is_writable = not self.transport.is_closing()
+        super().resume_writing()
+
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
         self._buffered_bytes += len(data)

@@ -9,7 +9,7 @@ from daybreak_core.errors import RequestError
 from daybreak_core.text import well_formed
 from gateway.api.http.body import MAX_KEYS, Body, UnsupportedOptions, unsupported_error
 from gateway.requests.limits import over_limit, size_limit
-from gateway.requests.request import OutputFormat
+from gateway.requests.request import OutputFormat, OutputKind
 
 
 def _check_schema(value: object) -> object:
@@ -140,19 +140,19 @@ class FormatFields(Body):
         Raises RequestError if more than one field sets a format.
         """
         own = self.structured_outputs
-        candidates = (
-            OutputFormat("json_schema", own.json_schema, "structured_outputs.json"),
-            OutputFormat("regex", own.regex, "structured_outputs.regex"),
-            OutputFormat("choice", own.choice, "structured_outputs.choice"),
-            OutputFormat("grammar", own.grammar, "structured_outputs.grammar"),
-            OutputFormat("json_schema", self.guided_json, "guided_json"),
-            OutputFormat("regex", self.guided_regex, "guided_regex"),
-            OutputFormat("choice", self.guided_choice, "guided_choice"),
-            OutputFormat("grammar", self.guided_grammar, "guided_grammar"),
-            OutputFormat("json_schema", self.json_schema, "json_schema"),
-            OutputFormat("grammar", self.grammar or None, "grammar"),
+        candidates: tuple[tuple[OutputKind, object, str], ...] = (
+            ("json_schema", own.json_schema, "structured_outputs.json"),
+            ("regex", own.regex, "structured_outputs.regex"),
+            ("choice", own.choice, "structured_outputs.choice"),
+            ("grammar", own.grammar, "structured_outputs.grammar"),
+            ("json_schema", self.guided_json, "guided_json"),
+            ("regex", self.guided_regex, "guided_regex"),
+            ("choice", self.guided_choice, "guided_choice"),
+            ("grammar", self.guided_grammar, "guided_grammar"),
+            ("json_schema", self.json_schema, "json_schema"),
+            ("grammar", self.grammar or None, "grammar"),
         )
-        asked = [candidate for candidate in candidates if candidate.value is not None]
+        asked = [OutputFormat(kind, value, param) for kind, value, param in candidates if value is not None]
         if own.json_object:
             asked.append(OutputFormat("json_object", None, "structured_outputs.json_object"))
         if openai := self.response_format.to_format("response_format"):

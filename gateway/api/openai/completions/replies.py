@@ -19,7 +19,7 @@ from gateway.api.openai.completions.bodies import ChatBody, ChoicesBody, Complet
 from gateway.requests.limits import MAX_ECHOED_LENGTH, check_echoed_length
 from gateway.requests.request import TextPrompt, TokensPrompt
 from gateway.streaming.generation import Generation
-from gateway.streaming.output_processor import Delta, merge_deltas
+from gateway.streaming.output_processor import Delta, merge_deltas, split_by_choice
 
 B = TypeVar("B", bound=ChoicesBody)
 C = TypeVar("C", bound=schemas.ChoiceFields)
@@ -58,12 +58,8 @@ class ChoicesReply(ReplyFormat[B]):
         self._revision = generation.revision
 
     def whole(self, deltas: Sequence[Delta]) -> str:
-        by_choice: dict[int, list[Delta]] = {}
-        for delta in deltas:
-            by_choice.setdefault(delta.index, []).append(delta)
-        return self._encoder(deltas)(
-            self._reply(merge_deltas(by_choice[index]) for index in sorted(by_choice))
-        )
+        outputs = [merge_deltas(own) for own in split_by_choice(deltas)]
+        return self._encoder(outputs)(self._reply(outputs))
 
     def events(self, deltas: Sequence[Delta]) -> str:
         if self._revision is not self._generation.revision:
