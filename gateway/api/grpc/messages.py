@@ -17,8 +17,9 @@ CHAT_FIELDS = (
     "tools", "tool_choice", "allowed_tools", "parallel_tool_calls", "reasoning_effort",
     "chat_template_kwargs", "continue_final_message",
 )  # fmt: skip
-# This keeps a response far below the 4 MiB that a gRPC client takes by default.
-MAX_MERGED_DELTAS = 64
+# A stream that is this many deltas behind has them merged. A response then holds at most the second number,
+# which keeps it far below the 4 MiB that a gRPC client takes by default.
+MERGE_BACKLOG, MAX_MERGED_DELTAS = 16, 64
 
 
 def read_request(request: pb.GenerateRequest, *, add_generation_prompt: bool = True) -> GenerationRequest:
@@ -51,11 +52,11 @@ def read_request(request: pb.GenerateRequest, *, add_generation_prompt: bool = T
 
 
 def merge_unsent(deltas: list[Delta]) -> list[Delta]:
-    """Merge each choice's deltas that piled up during the last write, so that a busy stream catches up.
+    """Merge each choice's deltas if many have piled up behind earlier writes, so that the stream catches up.
 
     gRPC spends far more on a message than on a token.
     """
-    if len(deltas) <= 1:
+    if len(deltas) < MERGE_BACKLOG:
         return deltas
     return [
         merge_deltas(own[start : start + MAX_MERGED_DELTAS])

@@ -225,7 +225,8 @@ class _Inference:
                         pb.GenerateResponse(request_id=generation.id, seed=generation.seed, progress=progress)
                     )
                 is_last_batch = generation.finished
-                deltas = merge_unsent(deltas)
+                if not journal:  # A resumed stream repeats the deltas of the original.
+                    deltas = merge_unsent(deltas)
                 for delta in deltas:
                     generation.check_not_stalled()
                     usage = generation.usage() if is_last_batch and delta is deltas[-1] else None

@@ -1,5 +1,7 @@
 """Tests the gRPC API, through the Python clients and the bare stubs."""
 
+import asyncio
+
 import grpc
 import httpx
 import pytest
@@ -125,6 +127,46 @@ async def test_async_client(mesh):
         assert (await anext(stream)).text == "H"
         await stream.aclose()
         until(lambda: not mesh.open_calls())
+
+
+def test_a_closed_client_says_so(mesh):
+    mesh.script.hangs["decode"] = 1
+    client = daybreak.Client(mesh.address)
+    stream = client.generate_stream("a")
+    next(stream)
+    client.close()
+    for use in (lambda: next(stream), client.models, lambda: client.generate("a")):
+        with pytest.raises(daybreak.DaybreakError, match="was closed"):
+            use()
+
+
+async def test_a_closed_async_client_says_so_and_a_cancelled_task_stays_cancelled(mesh):
+    mesh.script.hangs["decode"] = 1
+    client = daybreak.AsyncClient(mesh.address)
+    streams = [client.generate_stream("a") for _ in range(3)]
+    for stream in streams:
+        await anext(stream)
+    waiting, cancelled = (asyncio.ensure_future(anext(stream)) for stream in streams[:2])
+    await asyncio.sleep(0)
+    cancelled.cancel()
+    await client.close()
+    for use in (waiting, anext(streams[2]), client.models(), client.generate("a")):
+        with pytest.raises(daybreak.DaybreakError, match="was closed"):
+            await use
+    with pytest.raises(asyncio.CancelledError):
+        await cancelled
+
+
+def test_deltas_that_pile_up_are_merged_without_loss(mesh):
+    deltas = list(mesh.client.generate_stream("a", n=2, max_tokens=300, ignore_eos=True, logprobs=0))
+    assert len(deltas) < 600 and [bool(delta.usage) for delta in deltas].index(True) == len(deltas) - 1
+    for index in range(2):
+        token_ids = []
+        for delta in (delta for delta in deltas if delta.index == index):
+            assert delta.offset == len(token_ids)
+            assert [entry.token_id for entry in delta.logprobs] == delta.token_ids
+            token_ids += delta.token_ids
+        assert token_ids == (mesh.script.tokens * 26)[index : index + 300]
 
 
 def test_reflection(mesh):
