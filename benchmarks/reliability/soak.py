@@ -1,14 +1,22 @@
 """Runs mixed traffic for a long time, and fails if a resource leaks.
 
-    python -m benchmarks.reliability.soak [MODEL] [--minutes 20] [--rate 4]
+    python -m benchmarks.reliability.soak [--model MODEL] [--minutes 20] [--rate 4]
+        [-- FLAGS OF daybreak serve]
 
-Requests arrive at random, and include cancellations, resumed streams, missed deadlines and invalid ones.
-Without MODEL, the server runs a tiny random hybrid model that takes images.
+Requests arrive at random, now and then many at once, and include cancellations, resumed streams, missed
+deadlines and invalid ones. Without --model, the server runs a tiny random hybrid model that takes images. Its
+workers schedule a step ahead, as they do on an accelerator.
 
-The mesh's private memory, its file descriptors, and Redis's keys and memory are sampled 60 times. Caches fill
+The mesh's memory, threads and file descriptors, and Redis's keys and memory are sampled 60 times. Caches fill
 in the first third of the run, so the last third's median is compared with the middle third's: memory may grow
-by 2%, descriptors by 8, and Redis by a quarter. The run also fails on a failed request, a restart, a
-traceback, or a KV block or stream that is still held at the end.
+by 2%, threads and descriptors by 8, and Redis by a quarter.
+
+A small object that each request leaves behind would not show in memory. So each process also counts its
+Python objects, half-way and at the end. No type may gain more than 50 objects, plus one for every 20
+requests in between.
+
+The run also fails on a failed request, a restart, a traceback, a request, KV block or stream that is still
+held at the end, or a decode worker that can then no longer run a full batch.
 """
 
 import argparse
@@ -18,6 +26,7 @@ import contextlib
 import itertools
 import json
 import random
+import re
 import statistics
 import sys
 import tempfile
@@ -29,14 +38,18 @@ import httpx
 import redis
 
 import daybreak
-from benchmarks.servers import processes
+from benchmarks.servers import named_processes, processes
 from daybreak_cli.launcher.private_redis import PrivateRedis
 from daybreak_core.key_file import hash_key
+from daybreak_core.tasks import first_of
+from testkit.census import Census
 from testkit.checkpoints import write_checkpoint
 from testkit.mesh.processes import Mesh
 from testkit.mesh.traffic import random_image, random_request
 
-SAMPLES, RESUME_SECONDS = 60, 10
+SAMPLES, RESUME_SECONDS, FULL_BATCH_SECONDS = 60, 10, 60
+BURST_SHARE, BURST_REQUESTS = 0.02, 24  # The share of arrivals that are bursts, and the requests in each.
+SPARE_OBJECTS, MAX_OBJECTS_PER_REQUEST = 50, 1 / 20
 KEYS = f"""version = 1
 [[keys]]
 sha256 = "{hash_key(b"metered")}"
@@ -46,7 +59,13 @@ requests_per_minute = 60
 tokens_per_minute = 30000
 """
 # How far the last third's median may exceed the middle third's, as a factor and then an added constant.
-MAX_GROWTH = {"memory MB": (1.02, 0), "descriptors": (1, 8), "Redis keys": (1.25, 4), "Redis MB": (1.25, 0)}
+MAX_GROWTH = {
+    "memory MB": (1.02, 0),
+    "threads": (1, 8),
+    "descriptors": (1, 8),
+    "Redis keys": (1.25, 4),
+    "Redis MB": (1.25, 0),
+}
 
 
 class SoakTraffic:
@@ -118,63 +137,125 @@ def _body(request):
     return shared | {"messages": [{"role": "user", "content": content}], "logprobs": True}
 
 
+def memory_bytes(process):
+    """Return a process's resident memory, with shared memory but without mapped files."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return 1024 * sum(map(int, re.findall(r"^Rss(?:Anon|Shmem):\s+(\d+)", status, re.MULTILINE)))
+
+
 def sample(members, store):
-    memory = sum(process.memory_info().rss - process.memory_info().shared for process in members)
+    memory, threads = sum(map(memory_bytes, members)), sum(process.num_threads() for process in members)
     descriptors = sum(process.num_fds() for process in members)
-    figures = (memory / 1e6, descriptors, store.dbsize(), store.info("memory")["used_memory"] / 1e6)
+    figures = (memory / 1e6, threads, descriptors, store.dbsize(), store.info("memory")["used_memory"] / 1e6)
     return dict(zip(MAX_GROWTH, figures, strict=True))
 
 
-async def soak(mesh, store, seconds, rate):
-    members, samples = processes(mesh), []
-    headers = {"authorization": "Bearer operator"}
-    async with (
-        httpx.AsyncClient(base_url=mesh.url, headers=headers, trust_env=False, timeout=300) as http,
-        daybreak.AsyncClient(mesh.grpc_address, api_key="operator", timeout=300) as client,
-        asyncio.TaskGroup() as tasks,
-    ):
-        traffic, start = SoakTraffic(http, client, bool(mesh.services("vision"))), time.monotonic()
-        numbers = itertools.count()
-        while len(samples) < SAMPLES:
-            tasks.create_task(traffic.one(next(numbers)))
-            await asyncio.sleep(random.expovariate(rate))
-            elapsed = time.monotonic() - start
-            if elapsed > seconds * (len(samples) + 1) / SAMPLES:
-                samples.append(sample(members, store))
-                print(
-                    f"{elapsed:6.0f} s",
-                    *(f"{name} {value:.5g}" for name, value in samples[-1].items()),
-                    sep="  ",
-                    flush=True,
+class Soak:
+    """Sends the traffic to a mesh that started with `census.variables`, and judges what is left behind."""
+
+    def __init__(self, mesh, store, census):
+        self._mesh, self._store, self._census = mesh, store, census
+        self._pids = {entry["pid"] for entry in mesh.services()}
+        self._members, self._samples = processes(mesh), []
+        self._counted = {
+            name: each.pid for name, each in named_processes(mesh).items() if "redis" not in name
+        }
+
+    async def run(self, seconds, rate):
+        """Run the traffic, and return each line of the report with whether that check passed."""
+        mesh, headers = self._mesh, {"authorization": "Bearer operator"}
+        async with (
+            httpx.AsyncClient(base_url=mesh.url, headers=headers, trust_env=False, timeout=300) as http,
+            daybreak.AsyncClient(mesh.grpc_address, api_key="operator", timeout=300) as client,
+        ):
+            traffic, numbers = SoakTraffic(http, client, bool(mesh.services("vision"))), itertools.count()
+            halves = []
+            for _ in range(2):
+                await self._send_half(traffic, numbers, seconds / 2, rate)
+                await asyncio.sleep(RESUME_SECONDS + 3)  # Abandoned resumable streams expire.
+                halves.append(
+                    (await asyncio.to_thread(self._census.take, self._counted), traffic.outcomes.total())
                 )
-    return samples, traffic.outcomes
+            (objects_before, requests_before), (objects, requests) = halves
+            return [
+                (f"requests: {dict(traffic.outcomes)}", not traffic.outcomes["failed"]),
+                *self._growth(),
+                object_growth(objects - objects_before, requests - requests_before),
+                *self._at_rest(),
+                await self._full_batch(client),
+                self._faults(),
+            ]
 
+    async def _send_half(self, traffic, numbers, seconds, rate):
+        """Send requests for `seconds`, take half of the samples meanwhile, and wait for the replies."""
+        start = time.monotonic()
+        arrival_rate = rate / (1 + BURST_SHARE * (BURST_REQUESTS - 1))
+        async with asyncio.TaskGroup() as tasks:
+            for number in range(1, SAMPLES // 2 + 1):
+                while time.monotonic() - start < seconds * number / (SAMPLES // 2):
+                    for _ in range(BURST_REQUESTS if random.random() < BURST_SHARE else 1):
+                        tasks.create_task(traffic.one(next(numbers)))
+                    await asyncio.sleep(random.expovariate(arrival_rate))
+                self._samples.append(sample(self._members, self._store))
+                figures = (f"{name} {value:.5g}" for name, value in self._samples[-1].items())
+                print(f"{len(self._samples):2}/{SAMPLES}", *figures, sep="  ", flush=True)
 
-def verdicts(mesh, store, samples, outcomes, pids):
-    """Yield each line of the report, with whether that check passed."""
-    yield f"requests: {dict(outcomes)}", not outcomes["failed"]
-    for name, (factor, constant) in MAX_GROWTH.items():
-        thirds = samples[SAMPLES // 3 : 2 * SAMPLES // 3], samples[2 * SAMPLES // 3 :]
-        middle, last = (statistics.median(entry[name] for entry in third) for third in thirds)
+    def _growth(self):
+        thirds = self._samples[SAMPLES // 3 : 2 * SAMPLES // 3], self._samples[2 * SAMPLES // 3 :]
+        for name, (factor, constant) in MAX_GROWTH.items():
+            middle, last = (statistics.median(entry[name] for entry in third) for third in thirds)
+            yield (
+                f"{name}: {middle:.5g} in the middle third, {last:.5g} in the last",
+                last <= factor * middle + constant,
+            )
+
+    def _gateway(self):
+        return self._mesh.http.get("/admin/console").raise_for_status().json()["gateway"]
+
+    def _at_rest(self):
+        gateway = self._gateway()
+        held, streams = self._mesh.total("kv_blocks_held"), len(self._store.keys("*:stream:*"))
+        requests = sum(self._mesh.total(name) + gateway[name] for name in ("running", "waiting"))
+        requests += sum(gateway["calls"].values())
         yield (
-            f"{name}: {middle:.5g} in the middle third, {last:.5g} in the last",
-            last <= factor * middle + constant,
+            f"at rest: {requests} requests and {held} blocks held, {streams} streams kept",
+            not (requests or held or streams),
         )
-    time.sleep(RESUME_SECONDS + 3)
-    held, streams = mesh.total("kv_blocks_held"), len(store.keys("*:stream:*"))
-    yield f"at rest: {held} blocks held, {streams} streams kept", not held and not streams
-    restarted, tracebacks = (
-        len({entry["pid"] for entry in mesh.services()} - pids),
-        mesh.output.count("Traceback"),
-    )
-    yield f"{restarted} restarts, {tracebacks} tracebacks", not restarted and not tracebacks
+
+    async def _full_batch(self, client):
+        """Check that no running slot, batch row or state slot has been lost, by needing all at once."""
+        size = self._gateway()["max_num_seqs"]
+        decoding, all_decoding = set(), asyncio.Event()
+
+        async def stream(number):
+            async for delta in client.generate_stream([number % 256], max_tokens=2000, ignore_eos=True):
+                if delta.offset:  # The first token comes from the prefill worker.
+                    decoding.add(number)
+                if len(decoding) == size:
+                    all_decoding.set()
+
+        await first_of(all_decoding.wait(), asyncio.sleep(FULL_BATCH_SECONDS), *map(stream, range(size)))
+        return f"a full batch: {len(decoding)} of {size} requests decoded at once", all_decoding.is_set()
+
+    def _faults(self):
+        restarted = len({entry["pid"] for entry in self._mesh.services()} - self._pids)
+        tracebacks = self._mesh.output.count("Traceback")
+        return f"{restarted} restarts, {tracebacks} tracebacks", not restarted and not tracebacks
+
+
+def object_growth(gained, requests):
+    """Return the report's line on the objects `gained` in `requests` requests, and whether they are few."""
+    most = ", ".join(f"{count} {kind} in {name}" for (name, kind), count in gained.most_common(5))
+    is_flat = max(gained.values(), default=0) <= SPARE_OBJECTS + MAX_OBJECTS_PER_REQUEST * requests
+    return f"objects gained in {requests} requests: {most or 'none'}", is_flat
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("model", nargs="?")
+    parser.add_argument("--model")
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--rate", type=float, default=4, help="Requests a second.")
+    parser.add_argument("flags", nargs="*")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, PrivateRedis() as server, redis.from_url(server.url) as store:
         folder = Path(name)
@@ -183,19 +264,20 @@ def main() -> None:
         flags = ["--kv-cache-memory-bytes", "256M"]
         if not args.model:
             flags = ["--kv-cache-memory-bytes", "16M", "--cache-dir", folder, "--threads", 1]
+            flags += ["--max-model-len", 4096, "--max-num-seqs", 16]  # The pool has a state slot for each.
         flags += [
             "--redis",
             server.url,
             "--api-keys-file",
             folder / "keys.toml",
+            "--async-scheduling",
             "--resume-timeout",
             RESUME_SECONDS,
         ]
         model = args.model or write_checkpoint("kimi_k31", folder / "model")
-        with Mesh(model, *flags, api_key="operator", echo=False) as mesh:
-            pids = {entry["pid"] for entry in mesh.services()}
-            samples, outcomes = asyncio.run(soak(mesh, store, 60 * args.minutes, args.rate))
-            report = list(verdicts(mesh, store, samples, outcomes, pids))
+        census = Census(folder)
+        with Mesh(model, *flags, *args.flags, api_key="operator", echo=False, **census.variables) as mesh:
+            report = asyncio.run(Soak(mesh, store, census).run(60 * args.minutes, args.rate))
             for line, is_good in report:
                 print("ok  " if is_good else "BAD ", line)
             if not all(is_good for _, is_good in report):
