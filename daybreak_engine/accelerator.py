@@ -66,13 +66,17 @@ class Accelerator(Staging):
     def wait_event(self, event: Event) -> None:
         self.runtime.current_stream(self._index).wait_event(event)
 
+    def make_current(self) -> None:
+        """Make this device the calling thread's current one. A new thread has none."""
+        self.runtime.set_device(self._index)
+
     def synchronize(self) -> None:
         """Wait for the work on this thread's current stream, but not for other threads' copies."""
         self.runtime.current_stream(self._index).synchronize()
 
     @contextmanager
     def copying(self, after: Event | None = None) -> Iterator[None]:
-        self.runtime.set_device(self._index)  # A new thread has no current device.
+        self.make_current()
         if after is not None:
             after.synchronize()  # If the copy stream waited instead, it would hold up other threads' copies.
         with self.copy_lock, self.runtime.stream(self._copy_stream):

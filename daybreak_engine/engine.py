@@ -106,11 +106,12 @@ class EngineCore:
             self.kv_cache_manager,
             max_num_seqs,
             max_num_batched_tokens,
-            on_admit,
+            self._admitted,
             runner.depth,
             self._runs_ahead,
         )
         self._builder = StepBuilder(self.kv_cache_manager, max_num_batched_tokens, speculation)
+        self._on_admit = on_admit
         self.transfers = KVTransfers(runner, self.kv_cache_manager, self.scheduler)
         self.prefilled_tokens = 0
         self.decoded_tokens = 0
@@ -169,15 +170,17 @@ class EngineCore:
         request.max_length = min(request.max_length, self.max_model_len)
         return request
 
-    def add(self, request: Request, *, load_kv: bool = False) -> None:
+    def add(self, request: Request) -> None:
         """Put a prepared request in the scheduler's waiting queue.
 
-        Set `load_kv` if the request's KV will come from another worker or from storage. On admission the
-        request then gets its pages but does not run. It stays in status LOADING_KV while the caller fills the
-        pages through `transfers`, and until it ends the load there.
+        A request whose KV will come from another worker or from storage is added by `transfers.begin`
+        instead.
         """
-        request.loads_kv = load_kv
         self.scheduler.add(request)
+
+    def _admitted(self, request: Request) -> None:
+        self.transfers.on_admit(request)
+        self._on_admit(request)
 
     def abort(self, request: Request) -> None:
         """Finish a request in any status, and free its pages. Its full blocks stay in the prefix cache.

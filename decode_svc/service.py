@@ -41,7 +41,7 @@ class DecodeService(DecodeServicer):
             if last := await worker.run(handle, call):
                 # A drain is migrating the request. Its last token travels with the KV, and the migration
                 # target reports it.
-                with worker.kv_sender.hold_for_transfer(sequence.id, handle) as transfer:
+                with worker.kv.sender.hold_for_transfer(sequence.id, handle) as transfer:
                     transfer.record(last)
                     call.send(
                         SequenceUpdate(held_for_transfer=True, migration_target=handle.migration_target)
@@ -53,7 +53,7 @@ class DecodeService(DecodeServicer):
         worker, rejected = self._worker, asyncio.Event()
         try:
             async with worker.accept("prefetch", request.sequence, rejected.set) as handle:
-                await first_of(worker.kv_receiver.prefetch(handle, request.source), rejected.wait())
+                await first_of(worker.kv.receiver.prefetch(handle, request.source), rejected.wait())
         except CallError as error:
             await abort(context, error.status, str(error))
         if rejected.is_set():

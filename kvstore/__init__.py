@@ -9,8 +9,10 @@ only copy of anything, so every failure costs only a recompute. All formats here
 under a new version number.
 
 - Formats: `keys` hashes blocks, `frame` wraps them with a checksum, and `wire` cuts frames into messages.
+  `shards` describes the parts of a block that a worker's ranks hold.
 - Finding blocks: each service publishes what it has through `index`, and `lookup` queries that.
-- Moving blocks: `fetch` is the client and `servicer` the server, over a `transport` such as `mooncake`.
+- Moving blocks: `client` reads from one peer's `servicer`, over a `transport` such as `mooncake`, and `fetch`
+  divides a prefix among several sources.
 - Keeping blocks: `tiers` holds them in memory and on `disk`, under the policy in `eviction`.
 - Store nodes: `service` runs one, `placement` chooses a block's nodes, and `rebalance` moves blocks when
   nodes come or go.

@@ -5,40 +5,27 @@ Each block travels as a frame: its bytes with a checksummed header. If a source'
 recomputes the rest.
 """
 
-import asyncio
-import contextlib
 import logging
 from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import grpc
-
-from daybreak.v1.kvstore_pb2 import FetchRequest
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.node import Node
 from daybreak_core.settings import Settings
-from daybreak_core.tasks import discard
-from kvstore import wire
-from kvstore.frame import Frame, FrameError, FrameHeader
+from kvstore.client import TRANSFER_ERRORS, FetchClient, FetchOptions, Frames, ReadAhead, describe
+from kvstore.frame import FrameHeader
 from kvstore.lookup import IndexLookup
-from kvstore.mooncake import MooncakeTransport
+from kvstore.mooncake import MooncakeEngine, MooncakeTransport
 from kvstore.transport import Transport
-from kvstore.wire import FrameAssembler
 
 logger = logging.getLogger(__name__)
 
-# A fetch reads only frames that already exist, so after this long a silence, recomputing is the better bet.
-# The channel's keepalive notices a frozen or unreachable peer sooner, within 3.5 s.
-SILENCE_SECONDS = 10.0
-# How many bytes one source may read ahead of the frame that is due next.
-AHEAD_BYTES = 16 << 20
-TRANSFER_ERRORS = (grpc.aio.AioRpcError, FrameError, TimeoutError)
-
-Frames = AsyncGenerator[Frame, None]
 # Yields the requested frames in order, up to the first miss. It may raise one of TRANSFER_ERRORS.
 Reader = Callable[[Sequence[FrameHeader]], Frames]
+# A `Reader` that is first given a peer's address.
+PeerReader = Callable[[str, Sequence[FrameHeader]], Frames]
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +39,6 @@ class KVSource:
     read: Reader
     distance: int = 0  # The source with the lowest distance is preferred, and equals share the work.
     on_use: Callable[[], None] = lambda: None  # Called for each frame that this source delivers.
-
-
-def describe(fault: Exception) -> str:
-    """Return the reason for a failed transfer, for the log."""
-    return (fault.details() if isinstance(fault, grpc.aio.AioRpcError) else str(fault)) or "it timed out"
 
 
 async def gather_frames(headers: Sequence[FrameHeader], sources: Sequence[Sequence[KVSource]]) -> Frames:
@@ -82,49 +64,25 @@ async def gather_frames(headers: Sequence[FrameHeader], sources: Sequence[Sequen
             shares[turns[-1]].append(headers[position])
         if not turns:
             return
-        readers = {source: _ReadAhead(source, share) for source, share in shares.items()}
+        readers = {source: ReadAhead(source.read(share), share[0].size) for source, share in shares.items()}
         try:
             for source in turns:
-                arrival = await readers[source].queue.get()
+                try:
+                    arrival = await readers[source].next()
+                except TRANSFER_ERRORS as error:
+                    message = "A fetch from %s failed: %s. Blocks that no other source has are recomputed."
+                    logger.warning(message, source.name, describe(error))
+                    failed.add(source)
+                    break
                 if arrival is None:
                     lacked[source] = done
-                    break
-                if isinstance(arrival, Exception):
-                    if not isinstance(arrival, TRANSFER_ERRORS):
-                        raise arrival
-                    message = "A fetch from %s failed: %s. Blocks that no other source has are recomputed."
-                    logger.warning(message, source.name, describe(arrival))
-                    failed.add(source)
                     break
                 done += 1
                 source.on_use()
                 yield arrival
         finally:
             for reader in readers.values():
-                discard(reader.task)
-
-
-class _ReadAhead:
-    """Prefetches the KV blocks that were assigned to one source into a bounded queue.
-
-    After the last block, the queue gets None, or the exception that ended the read.
-    """
-
-    def __init__(self, source: KVSource, share: list[FrameHeader]) -> None:
-        self.queue: asyncio.Queue[Frame | Exception | None] = asyncio.Queue(
-            AHEAD_BYTES // (share[0].size or AHEAD_BYTES) + 1
-        )
-        self.task = asyncio.create_task(self._run(source, share))
-
-    async def _run(self, source: KVSource, share: list[FrameHeader]) -> None:
-        end = None
-        try:
-            async with contextlib.aclosing(source.read(share)) as frames:
-                async for frame in frames:
-                    await self.queue.put(frame)
-        except Exception as error:
-            end = error
-        await self.queue.put(end)
+                reader.close()
 
 
 class Fetcher:
@@ -136,6 +94,7 @@ class Fetcher:
         self.hits = Counter[str]()  # Frames fetched for requests, by the role of their source.
         self.lookup = IndexLookup(node)
         self.transport = transport
+        self.client = FetchClient(node.channels, transport)
         self._node = node
 
     def count(self, address: str, size: int) -> None:
@@ -146,18 +105,20 @@ class Fetcher:
         self.bytes_from[address] += size
         self.bytes_received += size
 
-    async def locate(self, headers: Sequence[FrameHeader], members: Sequence[Member]) -> list[list[KVSource]]:
+    async def locate(
+        self, headers: Sequence[FrameHeader], members: Sequence[Member], read: PeerReader | None = None
+    ) -> list[list[KVSource]]:
         """Look up in Redis which of the services `members` hold each KV block in `headers`.
 
         Return one list of sources per block, for `gather_frames`. Each source's `distance` makes that
         function prefer services in this service's network zone, and then workers over store nodes. If Redis
-        is unreachable, every list is empty.
+        is unreachable, every list is empty. The sources call `read`, or by default this class's own.
         """
-        zone = self._node.members.me.zone
+        zone, read = self._node.members.me.zone, read or partial(self.read, is_copy=False)
         sources = {
             member.id: KVSource(
                 member.id,
-                partial(self.read, member.address, is_copy=False),
+                partial(read, member.address),
                 # A worker's blocks are in memory, and a store node's may be on disk.
                 distance=1 + 2 * (member.zone != zone) + (member.role == "kvstore"),
                 on_use=partial(self.hits.update, [member.role]),
@@ -167,34 +128,14 @@ class Fetcher:
         holders = await self.lookup.holders([header.name for header in headers], members)
         return [[sources[member.id] for member in found] for found in holders]
 
-    async def read(self, address: str, headers: Sequence[FrameHeader], is_copy: bool = True) -> Frames:
-        """Fetch the KV blocks that `headers` name from the peer at `address`, and yield them in order.
-
-        The iteration stops at the first block that the peer lacks. A failed call, a damaged block or
-        `SILENCE_SECONDS` without a message raises one of `TRANSFER_ERRORS`. `is_copy`, the default, means
-        that the blocks are wanted for storage and not for a request, so the peer does not count cache hits.
-        """
-        request = FetchRequest(
-            names=[header.name for header in headers],
-            transport=self.transport.preferred_for(address),
-            is_copy=is_copy,
-        )
-        assembler = FrameAssembler(headers)
-        call = wire.call(self._node.channels.get(address), request)
-        messages = aiter(call)
-        try:
-            while True:
-                async with asyncio.timeout(SILENCE_SECONDS):
-                    if (message := await anext(messages, None)) is None:
-                        return
-                    chunk = await self.transport.receive(address, *wire.decode(message))
-                for header, payload in assembler.feed(chunk):
-                    self.count(address, len(payload))
-                    yield header, payload
-        finally:
-            call.cancel()
+    def read(self, address: str, headers: Sequence[FrameHeader], is_copy: bool = True) -> Frames:
+        """Fetch whole frames from the peer at `address`, as `FetchClient.read` does, and count them."""
+        return self.client.read(address, headers, FetchOptions(partial(self.count, address), is_copy))
 
 
 def open_transport(settings: Settings, node: Node) -> Transport:
-    """Return the transport that --kv-transport selects."""
-    return Transport() if settings.kv_transport == "grpc" else MooncakeTransport(settings, node)
+    """Return the transport that --kv-transport selects, for a service that has no KV cache on a device."""
+    # Mooncake's Ascend build needs the calling thread's device, which only a KV cache's threads are given.
+    if settings.kv_transport == "grpc" or settings.device == "npu":
+        return Transport()
+    return MooncakeTransport(MooncakeEngine(settings, node.address, "cpu"), node.channels)

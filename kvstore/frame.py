@@ -102,8 +102,30 @@ class FrameHeader:
 
     def check(self, raw_header: bytes, payload: Payload) -> None:
         """Raise FrameError unless received data matches this header and has a valid checksum."""
-        if self.payload_size(raw_header) != len(payload) or raw_header != self.encode(payload):
-            raise FrameError(f"a {self.kind.name.lower()} does not match its checksum")
+        check = FrameCheck(self, raw_header)
+        check.update(payload)
+        check.finish()
+
+
+class FrameCheck:
+    """Verifies a received frame against the `expected` header, piece by piece as its payload arrives.
+
+    The constructor raises FrameError if `raw_header` is not the expected one.
+    """
+
+    def __init__(self, expected: FrameHeader, raw_header: bytes) -> None:
+        self.size, self.seen = expected.payload_size(raw_header), 0  # The payload's bytes.
+        self._kind, self._claimed = expected.kind, raw_header[_FIELDS.size :]
+        self._checksum = xxh3_64(raw_header[: _FIELDS.size])
+
+    def update(self, piece: Payload) -> None:
+        self._checksum.update(piece)
+        self.seen += len(piece)
+
+    def finish(self) -> None:
+        """Raise FrameError unless the pieces so far are the whole payload, and intact."""
+        if self.seen != self.size or self._claimed != _CHECKSUM.pack(self._checksum.intdigest()):
+            raise FrameError(f"a {self._kind.name.lower()} does not match its checksum")
 
 
 Frame = tuple[FrameHeader, Payload]

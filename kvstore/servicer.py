@@ -5,7 +5,8 @@ It also defines `Lease`, the timeout on memory that a service keeps allocated fo
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from itertools import takewhile
 from typing import Any
 
 import grpc
@@ -14,25 +15,21 @@ from daybreak.v1 import kvstore_pb2 as pb
 from daybreak_core.mesh.rpc import abort
 from daybreak_core.tasks import discard
 from kvstore import wire
-from kvstore.frame import Frame, FrameHeader
+from kvstore.frame import FrameHeader, Payload
+from kvstore.shards import Selections, read_selections
 from kvstore.transport import Transport
-from kvstore.wire import TransferChunk, pack
+from kvstore.wire import INLINE_BYTES, TransferChunk, pack
 
 RpcContext = grpc.aio.ServicerContext[Any, Any]
 # Returns a cached item's bytes, or None on a miss. Any thread may call it. The bool says whether to count the
 # read as a cache hit.
 Read = Callable[[FrameHeader, bool], bytes | None]
+# The next frames' payloads, which are none at a miss, or a message that refers the caller elsewhere for them.
+Batch = Sequence[Payload] | pb.FetchResponse
 
-
-def read_until_miss(headers: Iterable[FrameHeader], read: Read, is_hit: bool) -> Iterator[Frame]:
-    """Yield (header, payload) for each KV block in `headers`, until `read` returns None for one.
-
-    `is_hit` is passed to `read`, and says whether to count each read as a cache hit.
-    """
-    for header in headers:
-        if (payload := read(header, is_hit)) is None:
-            return
-        yield header, payload
+MAX_BATCH_FRAMES = 1024
+# How much is read from a cache tier at a time. More would only delay a slow disk's first message.
+_TIER_BATCH_BYTES = 2 << 20
 
 
 class Lease:
@@ -65,10 +62,11 @@ class Lease:
 class KVSourceServicer:
     """Implements the gRPC calls by which peers read this service's KV blocks: `Fetch` and `Release`.
 
-    Workers, store nodes and the vision service subclass it. The constructor's `read` returns an item's bytes,
-    or None on a miss. `is_in_memory` says whether `read` is quick enough for the event loop. If it is False
-    for any item of a `Fetch`, all of that call's items are read on a thread.
+    Store nodes, the vision service, workers and ranks subclass it. The constructor's `read` returns an item's
+    bytes, or None on a miss. `is_in_memory` says whether `read` is quick enough for the event loop.
     """
+
+    shard_id = b""  # A rank's `Shard.id`.
 
     def __init__(self, transport: Transport, read: Read, is_in_memory: Callable[[FrameHeader], bool]) -> None:
         self.bytes_sent = 0
@@ -79,69 +77,107 @@ class KVSourceServicer:
     def add_to(self, server: grpc.aio.Server) -> None:
         """Register the KvStore methods that this object has on `server`.
 
-        This replaces the generated function, because the streaming methods write bytes that `wire` has
-        already encoded.
+        This replaces the generated function, because `Fetch` writes bytes that `wire` has already encoded.
         """
         handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
         for method in pb.DESCRIPTOR.services_by_name["KvStore"].methods:
             if serve := getattr(self, method.name, None):
                 parse = getattr(pb, method.input_type.name).FromString
-                if method.server_streaming:
+                write = getattr(pb, method.output_type.name).SerializeToString
+                if method.client_streaming:
+                    handlers[method.name] = grpc.stream_stream_rpc_method_handler(serve, parse, write)
+                elif method.server_streaming:
                     handlers[method.name] = grpc.unary_stream_rpc_method_handler(serve, parse)
                 else:
-                    write = getattr(pb, method.output_type.name).SerializeToString
                     handlers[method.name] = grpc.unary_unary_rpc_method_handler(serve, parse, write)
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(wire.SERVICE, handlers)])
 
     async def Fetch(self, request: pb.FetchRequest, context: RpcContext) -> None:
+        if request.shard != self.shard_id:
+            await abort(context, grpc.StatusCode.UNAVAILABLE, "another process is at its address")
         try:
             headers = [FrameHeader.named(name) for name in request.names]
+            selections = read_selections(request.selections)
         except ValueError as error:
             await abort(context, grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        frames = read_until_miss(headers, self._read, not request.is_copy)
-        await self._send(frames, all(map(self._is_in_memory, headers)), request.transport, context)
+        await self._send(headers, selections, request, context)
 
     async def Release(self, request: pb.ReleaseRequest, context: RpcContext) -> pb.ReleaseResponse:
         self._transport.release(request.ticket)
         return pb.ReleaseResponse()
 
+    async def _next_batch(self, headers: Sequence[FrameHeader], request: pb.FetchRequest) -> Batch:
+        """Read the first few of the frames that `headers` name. Those on a disk are read by a thread."""
+
+        def read(wanted: Iterable[FrameHeader]) -> list[Payload]:
+            payloads: list[Payload] = []
+            size = 0
+            for header in wanted:
+                if size >= _TIER_BATCH_BYTES or (payload := self._read(header, not request.is_copy)) is None:
+                    break
+                payloads.append(payload)
+                size += len(payload)
+            return payloads
+
+        if self._is_in_memory(headers[0]):
+            return read(takewhile(self._is_in_memory, headers))
+        return await asyncio.to_thread(read, headers)
+
+    def _count_sent(self, size: int, request: pb.FetchRequest) -> None:
+        if not request.is_internal:
+            self.bytes_sent += size
+
     async def _send(
         self,
-        frames: Iterator[Frame],
-        are_in_memory: bool,
-        asked: str,
+        headers: Sequence[FrameHeader],
+        selections: Selections,
+        request: pb.FetchRequest,
         context: RpcContext,
-        on_progress: Callable[[], None] = lambda: None,
     ) -> None:
-        """Stream KV blocks to the gRPC caller, over the transport named `asked` if possible.
+        """Stream the selected part of each frame to the caller, up to the first miss or referral.
 
-        Unless `are_in_memory`, `frames` is read on a thread. `on_progress` is called after each message.
+        The next batch is read while one is being sent.
         """
+        referrals: list[pb.FetchResponse] = []
+
+        async def prepare(start: int) -> tuple[int, list[TransferChunk]]:
+            wanted = headers[start : start + MAX_BATCH_FRAMES]
+            if isinstance(batch := await self._next_batch(wanted, request), pb.FetchResponse):
+                referrals.append(batch)
+                return 0, []
+            if sum(map(len, batch)) <= INLINE_BYTES:
+                return len(batch), _select_and_pack(wanted, batch, selections)
+            return len(batch), await asyncio.to_thread(_select_and_pack, wanted, batch, selections)
+
+        async def chunks() -> AsyncGenerator[TransferChunk, None]:
+            done, (count, ready) = 0, await prepare(0) if headers else (0, [])
+            while count:
+                done += count
+                coming = asyncio.create_task(prepare(done)) if done < len(headers) else None
+                try:
+                    for chunk in ready:
+                        yield chunk
+                    count, ready = await coming if coming else (0, [])
+                finally:
+                    if coming:
+                        discard(coming)
 
         async def write(message: bytes, size: int) -> None:
             await context.write(message)
-            self.bytes_sent += size
-            on_progress()
+            self._count_sent(size, request)
 
-        async with contextlib.aclosing(_read_chunks(frames, are_in_memory)) as chunks:
-            await self._transport.send(chunks, write, asked)
+        async with contextlib.aclosing(chunks()) as packed:
+            await self._transport.send(packed, write, request.transport)
+        for referral in referrals:
+            await context.write(wire.encode(referral))
 
 
-async def _read_chunks(frames: Iterator[Frame], are_in_memory: bool) -> AsyncGenerator[TransferChunk, None]:
-    """Read KV blocks from `frames`, and yield them packed into chunks of one gRPC message each.
-
-    Blocks on a disk or a device are read by a thread, one chunk ahead. With `are_in_memory` they are read on
-    the event loop, because a thread would cost more than the copy.
-    """
-    chunks = pack(frames)
-    if are_in_memory:
-        for chunk in chunks:
-            yield chunk
-        return
-    coming = asyncio.create_task(asyncio.to_thread(next, chunks, None))
-    try:
-        while ready := await coming:
-            coming = asyncio.create_task(asyncio.to_thread(next, chunks, None))
-            yield ready
-    finally:
-        discard(coming)
+def _select_and_pack(
+    headers: Sequence[FrameHeader], payloads: Sequence[Payload], selections: Selections
+) -> list[TransferChunk]:
+    """Cut the selected part out of each payload, add checksums, and divide the frames into messages."""
+    frames = (
+        (header, selections[header.kind].take(payload) if header.kind in selections else payload)
+        for header, payload in zip(headers, payloads, strict=False)
+    )
+    return list(pack(frames))

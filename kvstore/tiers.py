@@ -22,9 +22,10 @@ from typing import Any
 from daybreak.v1.admin_pb2 import StatusResponse
 from daybreak_core.host.resources import memory_limit
 from daybreak_core.settings import Settings
+from kvstore.client import Frames
 from kvstore.disk import DiskTier
 from kvstore.eviction import Entry, EvictionPolicy, charged_bytes
-from kvstore.fetch import Frames, KVSource, gather_frames
+from kvstore.fetch import KVSource, gather_frames
 from kvstore.frame import FrameError, FrameHeader
 
 logger = logging.getLogger(__name__)

@@ -5,10 +5,13 @@ Another transport changes only how the data moves. Requests and metadata always 
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-from daybreak.v1.kvstore_pb2 import PullResponse
+from daybreak.v1.kvstore_pb2 import FetchResponse
 from kvstore import wire
 from kvstore.frame import Payload
 from kvstore.wire import Piece, TransferChunk
+
+# After a faster way to a peer has failed, plain gRPC to the peer's own port is used for this long.
+FALLBACK_SECONDS = 60.0
 
 # Writes an encoded message to the stream. The second argument is the payload bytes that it stands for.
 Write = Callable[[bytes, int], Awaitable[None]]
@@ -32,7 +35,7 @@ class Transport:
         async for chunk in chunks:
             await write(*encode_inline(chunk))
 
-    async def receive(self, address: str, message: PullResponse, data: Payload) -> TransferChunk:
+    async def receive(self, address: str, message: FetchResponse, data: Payload) -> TransferChunk:
         """Return the chunk of KV data that `message`, from the peer at `address`, describes.
 
         Over gRPC the bytes are in `data`. Another transport may read them from the peer's memory instead.
@@ -47,12 +50,12 @@ class Transport:
         """Free the send buffer with the id `ticket`, which the peer has read. Plain gRPC has no buffers."""
 
 
-def describe_chunk(chunk: TransferChunk) -> tuple[PullResponse, int]:
+def describe_chunk(chunk: TransferChunk) -> tuple[FetchResponse, int]:
     """Build the metadata message for a chunk of KV data: the header and size of each piece.
 
     Return the message, which carries no data, and the total size of the data in bytes.
     """
-    message = PullResponse()
+    message = FetchResponse()
     for piece in chunk:
         message.pieces.add(header=piece.header, size=len(piece.data))
     return message, sum(len(piece.data) for piece in chunk)

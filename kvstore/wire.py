@@ -1,27 +1,31 @@
-"""Packs KV blocks (frames) into chunks, and encodes those as the gRPC messages of `Fetch` and `Pull`.
+"""Packs KV blocks (frames) into chunks, and encodes those as the gRPC messages of `Fetch`.
 
 A chunk is one message of about a megabyte. Small frames share a chunk, and large ones are cut into pieces of
 at most 2 MiB.
 
 A message's data is kept out of the protobuf library, which would copy it three times on the way out and twice
 on the way in, and so halve the rate. That one field is written and read here. The bytes are still a valid
-`FetchResponse` or `PullResponse`.
+`FetchResponse`.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import grpc
+import numpy as np
 
 from daybreak.v1 import kvstore_pb2 as pb
-from kvstore.frame import Frame, FrameError, FrameHeader, Payload
+from kvstore.frame import Frame, FrameCheck, FrameError, FrameHeader, Payload
 
 PIECE_BYTES = 2 << 20
 _TARGET_CHUNK_BYTES = 1 << 20
 MAX_CHUNK_BYTES = _TARGET_CHUNK_BYTES + PIECE_BYTES
+MAX_FRAME_BYTES = 1 << 33  # Guards the allocation for a frame whose size only its sender knows.
+# Up to this many bytes are copied on the event loop, because a thread would cost more than the copy.
+INLINE_BYTES = 256 << 10
 
 SERVICE = pb.DESCRIPTOR.services_by_name["KvStore"].full_name
-_DATA_TAG = pb.PullResponse.DATA_FIELD_NUMBER << 3 | 2  # Protobuf's tag for a length-delimited field.
+_DATA_TAG = pb.FetchResponse.DATA_FIELD_NUMBER << 3 | 2  # Protobuf's tag for a length-delimited field.
 
 
 class Piece(NamedTuple):
@@ -61,8 +65,8 @@ class FrameAssembler:
     def __init__(self, expected: Iterable[FrameHeader]) -> None:
         self._expected = iter(expected)
         self._header = next(self._expected, None)
-        self._pieces: TransferChunk = []
-        self._missing = 0
+        self._check: FrameCheck | None = None  # That of the frame which has begun to arrive.
+        self._joined = memoryview(b"")  # Collects that frame, if it comes in several pieces.
 
     @property
     def complete(self) -> bool:
@@ -78,19 +82,24 @@ class FrameAssembler:
             header = self._header
             if header is None:
                 raise FrameError("more frames arrived than were asked for")
-            if not self._pieces:
-                self._missing = header.payload_size(piece.header)
-            self._pieces.append(piece)
-            self._missing -= len(piece.data)
-            if self._missing <= 0:
-                parts = [part.data for part in self._pieces]
-                payload = parts[0] if len(parts) == 1 else b"".join(parts)
-                header.check(self._pieces[0].header, payload)
-                self._header, self._pieces = next(self._expected, None), []
+            check = self._check = self._check or FrameCheck(header, piece.header)
+            start, payload = check.seen, piece.data
+            check.update(payload)
+            # A large frame is checked and joined piece by piece, so that nothing else has to wait long.
+            if check.seen <= check.size and len(payload) < check.size:
+                if check.size > MAX_FRAME_BYTES:
+                    raise FrameError("a frame is too large")
+                if not start:
+                    self._joined = np.empty(check.size, np.uint8).data
+                self._joined[start : check.seen] = payload
+                payload = self._joined
+            if check.seen >= check.size:
+                check.finish()
+                self._header, self._check, self._joined = next(self._expected, None), None, memoryview(b"")
                 yield header, payload
 
 
-def encode(message: pb.PullResponse, data: Sequence[Payload] = ()) -> bytes:
+def encode(message: pb.FetchResponse, data: Sequence[Payload] = ()) -> bytes:
     """Serialize `message` with the concatenation of `data` as its `data` field, copying the data once.
 
     That field is written first, where `decode` expects it.
@@ -103,23 +112,17 @@ def encode(message: pb.PullResponse, data: Sequence[Payload] = ()) -> bytes:
     return b"".join([start, *data, message.SerializeToString()])
 
 
-def decode(wire: bytes) -> tuple[pb.PullResponse, memoryview]:
+def decode(wire: bytes) -> tuple[pb.FetchResponse, memoryview]:
     """Parse what `encode` made. Return the message without its data, and a view of the data."""
     start, length = 1, 0
     for shift, byte in enumerate(wire[1:6]):
         start, length = start + 1, length | (byte & 0x7F) << 7 * shift
         if byte < 0x80:
             break
-    return pb.PullResponse.FromString(wire[start + length :]), memoryview(wire)[start : start + length]
+    return pb.FetchResponse.FromString(wire[start + length :]), memoryview(wire)[start : start + length]
 
 
-def call(
-    channel: grpc.aio.Channel, request: pb.FetchRequest | pb.PullRequest
-) -> "grpc.aio.UnaryStreamCall[bytes, bytes]":
-    """Start a streaming `Fetch` or `Pull` call for KV blocks, whichever matches the type of `request`.
-
-    The responses are raw bytes, which `decode` parses.
-    """
-    method = "Fetch" if isinstance(request, pb.FetchRequest) else "Pull"
-    start: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(f"/{SERVICE}/{method}")
+def call(channel: grpc.aio.Channel, request: pb.FetchRequest) -> "grpc.aio.UnaryStreamCall[bytes, bytes]":
+    """Start a `Fetch` call whose responses are raw bytes, which `decode` parses."""
+    start: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(f"/{SERVICE}/Fetch")
     return start(request.SerializeToString())

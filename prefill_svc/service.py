@@ -29,7 +29,7 @@ class PrefillService(PrefillServicer):
         """
         worker, sequence = self._worker, call.start.sequence
         async with worker.accept("prefill", sequence, call.turn_away, hold_for_transfer=True) as handle:
-            with worker.kv_sender.hold_for_transfer(sequence.id, handle) as transfer:
+            with worker.kv.sender.hold_for_transfer(sequence.id, handle) as transfer:
                 if await worker.run(handle, call, transfer.record):
                     await transfer.lease.wait()
 

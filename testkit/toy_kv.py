@@ -1,31 +1,22 @@
-"""Provides the KV cache access of `ToyRunner`."""
+"""Provides the KV cache access of `ToyRunner`, and a fault for any KV cache."""
 
 import numpy as np
 
+from daybreak_engine.kv_cache.access import HostPools, StoredTensor
 from kvstore.keys import BLOCK_TOKENS
 
 
-class ToyKV:
-    """Implements `RunnerKV` on the toy's arrays: [pages, tokens, width] and [slots, width]."""
+class ToyKV(HostPools):
+    """Presents the toy's arrays, [pages, tokens, width] and [slots, width], as a KV cache of one tensor."""
 
     def __init__(self, pool, slots):
-        self.pool, self.slots = pool, slots
+        _, page_tokens, width = pool.shape
+        blocks = pool.reshape(-1, BLOCK_TOKENS * width).view(np.uint8)
+        states = slots.view(np.uint8) if len(slots) else np.empty((0, 0), np.uint8)
+        super().__init__([StoredTensor(1, width * pool.itemsize)], page_tokens, blocks, states)
 
-    def read_block(self, page, block, tokens):
-        return self.pool[page, block * BLOCK_TOKENS :][:tokens].tobytes()
 
-    def write_block(self, page, block, data):
-        rows = np.frombuffer(data, np.int64).reshape(-1, self.pool.shape[2])
-        self.pool[page, block * BLOCK_TOKENS :][: len(rows)] = rows
-
-    def read_slot(self, slot):
-        return self.slots[slot].tobytes()
-
-    def write_slot(self, slot, data):
-        self.slots[slot] = np.frombuffer(data, np.int64)
-
-    def copy_slot(self, source, target):
-        self.slots[target] = self.slots[source]
-
-    def clear_slot(self, slot):
-        self.slots[slot] = 0
+def lose_writes(pools, kind):
+    """Make `pools` silently ignore what is written to its blocks, or to its slots."""
+    scatter = pools._scatter
+    pools._scatter = lambda written, *rest: None if written is kind else scatter(written, *rest)

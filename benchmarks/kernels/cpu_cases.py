@@ -93,9 +93,7 @@ def _last_rows(
     rows: int, context: int, *paged: PagedState, slots: tuple[SlotState, ...] = ()
 ) -> ForwardBatch:
     """Return a batch of the last `rows` tokens of one `context`-token sequence, with random cached state."""
-    state = StatePools(
-        StateLayout(paged, slots), torch.bfloat16, context // 32, 1, torch.device("cpu")
-    ).tensors
+    state = StatePools(StateLayout(paged, slots), torch.bfloat16, context // 32, 1).tensors
     for tensor in state.values():
         tensor.uniform_(-1, 1)
     counting, starts = torch.arange(context, dtype=torch.int32), torch.tensor([0, rows], dtype=torch.int32)

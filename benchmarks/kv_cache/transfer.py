@@ -22,8 +22,8 @@ from typing import Any
 import grpc
 
 import decode_svc.service
-from daybreak_cli.launcher.memory import tune_malloc
 from daybreak_cli.launcher.private_redis import PrivateRedis
+from daybreak_core.host.memory import tune_malloc
 from daybreak_core.mesh.node import join
 from daybreak_core.mesh.rpc import CHANNEL_OPTIONS, SERVER_OPTIONS
 from daybreak_core.settings import Settings

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from daybreak.v1 import sequence_pb2 as daybreak_dot_v1_dot_sequence__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64\x61ybreak/v1/kvstore.proto\x12\x0b\x64\x61ybreak.v1\x1a\x1a\x64\x61ybreak/v1/sequence.proto\"7\n\x14\x41waitTransferRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\x0c\"\x17\n\x15\x41waitTransferResponse\"W\n\x0bPullRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\x0c\x12\x14\n\x0cknown_blocks\x18\x03 \x01(\x05\x12\x11\n\ttransport\x18\x04 \x01(\t\"\x9f\x01\n\x0cPullResponse\x12\"\n\x06pieces\x18\x01 \x03(\x0b\x32\x12.daybreak.v1.Piece\x12+\n\x06update\x18\x02 \x01(\x0b\x32\x1b.daybreak.v1.SequenceUpdate\x12\x30\n\rremote_buffer\x18\x03 \x01(\x0b\x32\x19.daybreak.v1.RemoteBuffer\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"A\n\x0c\x46\x65tchRequest\x12\r\n\x05names\x18\x01 \x03(\x0c\x12\x11\n\ttransport\x18\x02 \x01(\t\x12\x0f\n\x07is_copy\x18\x03 \x01(\x08\"s\n\rFetchResponse\x12\"\n\x06pieces\x18\x01 \x03(\x0b\x32\x12.daybreak.v1.Piece\x12\x30\n\rremote_buffer\x18\x03 \x01(\x0b\x32\x19.daybreak.v1.RemoteBuffer\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"%\n\x05Piece\x12\x0e\n\x06header\x18\x01 \x01(\x0c\x12\x0c\n\x04size\x18\x02 \x01(\r\"@\n\x0cRemoteBuffer\x12\x0f\n\x07segment\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\x04\x12\x0e\n\x06ticket\x18\x03 \x01(\x04\" \n\x0eReleaseRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\x04\"\x11\n\x0fReleaseResponse\"S\n\x0bKeepRequest\x12#\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x12.daybreak.v1.Entry\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0f\n\x07is_copy\x18\x03 \x01(\x08\"B\n\x05\x45ntry\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\r\n\x05\x64\x65pth\x18\x03 \x01(\r\x12\x0e\n\x06weight\x18\x04 \x01(\x01\"1\n\x0cKeepResponse\x12\x10\n\x08\x63omplete\x18\x01 \x01(\x08\x12\x0f\n\x07lacking\x18\x02 \x03(\x0c\x32\xe5\x02\n\x07KvStore\x12V\n\rAwaitTransfer\x12!.daybreak.v1.AwaitTransferRequest\x1a\".daybreak.v1.AwaitTransferResponse\x12=\n\x04Pull\x12\x18.daybreak.v1.PullRequest\x1a\x19.daybreak.v1.PullResponse0\x01\x12@\n\x05\x46\x65tch\x12\x19.daybreak.v1.FetchRequest\x1a\x1a.daybreak.v1.FetchResponse0\x01\x12\x44\n\x07Release\x12\x1b.daybreak.v1.ReleaseRequest\x1a\x1c.daybreak.v1.ReleaseResponse\x12;\n\x04Keep\x12\x18.daybreak.v1.KeepRequest\x1a\x19.daybreak.v1.KeepResponseB\x18Z\x16\x64\x61ybreak/v1;daybreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64\x61ybreak/v1/kvstore.proto\x12\x0b\x64\x61ybreak.v1\x1a\x1a\x64\x61ybreak/v1/sequence.proto\"u\n\x0cWatchRequest\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x0c\x12\x0b\n\x03ids\x18\x02 \x03(\t\x12,\n\x08released\x18\x03 \x03(\x0b\x32\x1a.daybreak.v1.EndedTransfer\x12\x15\n\raccepts_tails\x18\x04 \x01(\x08\"7\n\rEndedTransfer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x1a\n\x12seconds_with_pages\x18\x02 \x01(\x01\">\n\rWatchResponse\x12-\n\ttransfers\x18\x01 \x03(\x0b\x32\x1a.daybreak.v1.TransferState\"\x8b\x01\n\rTransferState\x12\n\n\x02id\x18\x01 \x01(\t\x12\x14\n\x0cis_scheduled\x18\x02 \x01(\x08\x12\x0e\n\x06\x62locks\x18\x03 \x01(\r\x12+\n\x06update\x18\x04 \x01(\x0b\x32\x1b.daybreak.v1.SequenceUpdate\x12\x0c\n\x04tail\x18\x05 \x03(\x0c\x12\r\n\x05\x65rror\x18\x06 \x01(\t\"\xe5\x01\n\x0c\x46\x65tchRequest\x12\r\n\x05names\x18\x01 \x03(\x0c\x12\x11\n\ttransport\x18\x02 \x01(\t\x12\x0f\n\x07is_copy\x18\x03 \x01(\x08\x12*\n\nselections\x18\x04 \x03(\x0b\x32\x16.daybreak.v1.Selection\x12\r\n\x05shard\x18\x05 \x01(\x0c\x12\x17\n\x0fknown_shard_map\x18\x06 \x01(\x0c\x12\r\n\x05relay\x18\x07 \x01(\x08\x12\x16\n\x0ememory_formats\x18\x08 \x03(\x0c\x12\x12\n\nbytes_read\x18\t \x01(\x04\x12\x13\n\x0bis_internal\x18\n \x01(\x08\"\xd7\x01\n\rFetchResponse\x12\"\n\x06pieces\x18\x01 \x03(\x0b\x32\x12.daybreak.v1.Piece\x12\x30\n\rremote_buffer\x18\x03 \x01(\x0b\x32\x19.daybreak.v1.RemoteBuffer\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12)\n\x08redirect\x18\x05 \x01(\x0b\x32\x15.daybreak.v1.RedirectH\x00\x12+\n\tlocations\x18\x06 \x01(\x0b\x32\x16.daybreak.v1.LocationsH\x00\x42\n\n\x08referral\"8\n\tSelection\x12\x0c\n\x04kind\x18\x01 \x01(\r\x12\r\n\x05whole\x18\x02 \x01(\x04\x12\x0e\n\x06\x62ounds\x18\x03 \x03(\x04\"P\n\x08Redirect\x12\r\n\x05turns\x18\x01 \x03(\r\x12\x11\n\tshard_map\x18\x02 \x01(\x0c\x12\"\n\x06shards\x18\x03 \x03(\x0b\x32\x12.daybreak.v1.Shard\"^\n\x05Shard\x12*\n\nselections\x18\x01 \x03(\x0b\x32\x16.daybreak.v1.Selection\x12\x0c\n\x04turn\x18\x02 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\n\n\x02id\x18\x04 \x01(\x0c\"j\n\tLocations\x12\x0f\n\x07segment\x18\x01 \x01(\t\x12\x0f\n\x07numbers\x18\x02 \x03(\x04\x12\x0e\n\x06stamps\x18\x03 \x03(\x04\x12\x15\n\rblock_regions\x18\x04 \x03(\x04\x12\x14\n\x0cslot_regions\x18\x05 \x03(\x04\"%\n\x05Piece\x12\x0e\n\x06header\x18\x01 \x01(\x0c\x12\x0c\n\x04size\x18\x02 \x01(\r\"@\n\x0cRemoteBuffer\x12\x0f\n\x07segment\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\x04\x12\x0e\n\x06ticket\x18\x03 \x01(\x04\" \n\x0eReleaseRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\x04\"\x11\n\x0fReleaseResponse\"S\n\x0bKeepRequest\x12#\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x12.daybreak.v1.Entry\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0f\n\x07is_copy\x18\x03 \x01(\x08\"B\n\x05\x45ntry\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\r\n\x05\x64\x65pth\x18\x03 \x01(\r\x12\x0e\n\x06weight\x18\x04 \x01(\x01\"1\n\x0cKeepResponse\x12\x10\n\x08\x63omplete\x18\x01 \x01(\x08\x12\x0f\n\x07lacking\x18\x02 \x03(\x0c\x32\x92\x02\n\x07KvStore\x12\x42\n\x05Watch\x12\x19.daybreak.v1.WatchRequest\x1a\x1a.daybreak.v1.WatchResponse(\x01\x30\x01\x12@\n\x05\x46\x65tch\x12\x19.daybreak.v1.FetchRequest\x1a\x1a.daybreak.v1.FetchResponse0\x01\x12\x44\n\x07Release\x12\x1b.daybreak.v1.ReleaseRequest\x1a\x1c.daybreak.v1.ReleaseResponse\x12;\n\x04Keep\x12\x18.daybreak.v1.KeepRequest\x1a\x19.daybreak.v1.KeepResponseB\x18Z\x16\x64\x61ybreak/v1;daybreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,32 +33,40 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'daybreak.v1.kvstore_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\026daybreak/v1;daybreakv1'
-  _globals['_AWAITTRANSFERREQUEST']._serialized_start=70
-  _globals['_AWAITTRANSFERREQUEST']._serialized_end=125
-  _globals['_AWAITTRANSFERRESPONSE']._serialized_start=127
-  _globals['_AWAITTRANSFERRESPONSE']._serialized_end=150
-  _globals['_PULLREQUEST']._serialized_start=152
-  _globals['_PULLREQUEST']._serialized_end=239
-  _globals['_PULLRESPONSE']._serialized_start=242
-  _globals['_PULLRESPONSE']._serialized_end=401
-  _globals['_FETCHREQUEST']._serialized_start=403
-  _globals['_FETCHREQUEST']._serialized_end=468
-  _globals['_FETCHRESPONSE']._serialized_start=470
-  _globals['_FETCHRESPONSE']._serialized_end=585
-  _globals['_PIECE']._serialized_start=587
-  _globals['_PIECE']._serialized_end=624
-  _globals['_REMOTEBUFFER']._serialized_start=626
-  _globals['_REMOTEBUFFER']._serialized_end=690
-  _globals['_RELEASEREQUEST']._serialized_start=692
-  _globals['_RELEASEREQUEST']._serialized_end=724
-  _globals['_RELEASERESPONSE']._serialized_start=726
-  _globals['_RELEASERESPONSE']._serialized_end=743
-  _globals['_KEEPREQUEST']._serialized_start=745
-  _globals['_KEEPREQUEST']._serialized_end=828
-  _globals['_ENTRY']._serialized_start=830
-  _globals['_ENTRY']._serialized_end=896
-  _globals['_KEEPRESPONSE']._serialized_start=898
-  _globals['_KEEPRESPONSE']._serialized_end=947
-  _globals['_KVSTORE']._serialized_start=950
-  _globals['_KVSTORE']._serialized_end=1307
+  _globals['_WATCHREQUEST']._serialized_start=70
+  _globals['_WATCHREQUEST']._serialized_end=187
+  _globals['_ENDEDTRANSFER']._serialized_start=189
+  _globals['_ENDEDTRANSFER']._serialized_end=244
+  _globals['_WATCHRESPONSE']._serialized_start=246
+  _globals['_WATCHRESPONSE']._serialized_end=308
+  _globals['_TRANSFERSTATE']._serialized_start=311
+  _globals['_TRANSFERSTATE']._serialized_end=450
+  _globals['_FETCHREQUEST']._serialized_start=453
+  _globals['_FETCHREQUEST']._serialized_end=682
+  _globals['_FETCHRESPONSE']._serialized_start=685
+  _globals['_FETCHRESPONSE']._serialized_end=900
+  _globals['_SELECTION']._serialized_start=902
+  _globals['_SELECTION']._serialized_end=958
+  _globals['_REDIRECT']._serialized_start=960
+  _globals['_REDIRECT']._serialized_end=1040
+  _globals['_SHARD']._serialized_start=1042
+  _globals['_SHARD']._serialized_end=1136
+  _globals['_LOCATIONS']._serialized_start=1138
+  _globals['_LOCATIONS']._serialized_end=1244
+  _globals['_PIECE']._serialized_start=1246
+  _globals['_PIECE']._serialized_end=1283
+  _globals['_REMOTEBUFFER']._serialized_start=1285
+  _globals['_REMOTEBUFFER']._serialized_end=1349
+  _globals['_RELEASEREQUEST']._serialized_start=1351
+  _globals['_RELEASEREQUEST']._serialized_end=1383
+  _globals['_RELEASERESPONSE']._serialized_start=1385
+  _globals['_RELEASERESPONSE']._serialized_end=1402
+  _globals['_KEEPREQUEST']._serialized_start=1404
+  _globals['_KEEPREQUEST']._serialized_end=1487
+  _globals['_ENTRY']._serialized_start=1489
+  _globals['_ENTRY']._serialized_end=1555
+  _globals['_KEEPRESPONSE']._serialized_start=1557
+  _globals['_KEEPRESPONSE']._serialized_end=1606
+  _globals['_KVSTORE']._serialized_start=1609
+  _globals['_KVSTORE']._serialized_end=1883
 # @@protoc_insertion_point(module_scope)

@@ -20,115 +20,138 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
-class AwaitTransferRequest(_message.Message):
-    """Names a KV transfer."""
+class WatchRequest(_message.Message):
+    """Starts and ends KV transfers, each named by its `Sequence.id`."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    ID_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
-    id: _builtins.str
-    """The transfer's `Sequence.id`."""
+    IDS_FIELD_NUMBER: _builtins.int
+    RELEASED_FIELD_NUMBER: _builtins.int
+    ACCEPTS_TAILS_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.bytes
-    def __init__(
-        self,
-        *,
-        id: _builtins.str = ...,
-        fingerprint: _builtins.bytes = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "id", b"id"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___AwaitTransferRequest: _TypeAlias = AwaitTransferRequest  # noqa: Y015
-
-@_typing.final
-class AwaitTransferResponse(_message.Message):
-    """The sequence can be pulled."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___AwaitTransferResponse: _TypeAlias = AwaitTransferResponse  # noqa: Y015
-
-@_typing.final
-class PullRequest(_message.Message):
-    """Asks for a sequence's state."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    ID_FIELD_NUMBER: _builtins.int
-    FINGERPRINT_FIELD_NUMBER: _builtins.int
-    KNOWN_BLOCKS_FIELD_NUMBER: _builtins.int
-    TRANSPORT_FIELD_NUMBER: _builtins.int
-    id: _builtins.str
-    fingerprint: _builtins.bytes
-    known_blocks: _builtins.int
-    """How many of its leading blocks the caller already has."""
-    transport: _builtins.str
-    """See FetchRequest."""
-    def __init__(
-        self,
-        *,
-        id: _builtins.str = ...,
-        fingerprint: _builtins.bytes = ...,
-        known_blocks: _builtins.int = ...,
-        transport: _builtins.str = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "id", b"id", "known_blocks", b"known_blocks", "transport", b"transport"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___PullRequest: _TypeAlias = PullRequest  # noqa: Y015
-
-@_typing.final
-class PullResponse(_message.Message):
-    """The next part of a sequence's state. Its other fields are FetchResponse's, under the same numbers."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    PIECES_FIELD_NUMBER: _builtins.int
-    UPDATE_FIELD_NUMBER: _builtins.int
-    REMOTE_BUFFER_FIELD_NUMBER: _builtins.int
-    DATA_FIELD_NUMBER: _builtins.int
-    data: _builtins.bytes
+    """If it is not the sender's, every transfer fails."""
+    accepts_tails: _builtins.bool
+    """Whether small tails may come in `TransferState.tail`."""
     @_builtins.property
-    def pieces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Piece]: ...
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The transfers to report on. Naming one again renews its lease."""
+
+    @_builtins.property
+    def released(self) -> _containers.RepeatedCompositeFieldContainer[Global___EndedTransfer]:
+        """The transfers that have ended, whose pages the sender may free."""
+
+    def __init__(
+        self,
+        *,
+        fingerprint: _builtins.bytes = ...,
+        ids: _abc.Iterable[_builtins.str] | None = ...,
+        released: _abc.Iterable[Global___EndedTransfer] | None = ...,
+        accepts_tails: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_tails", b"accepts_tails", "fingerprint", b"fingerprint", "ids", b"ids", "released", b"released"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchRequest: _TypeAlias = WatchRequest  # noqa: Y015
+
+@_typing.final
+class EndedTransfer(_message.Message):
+    """A transfer that its receiver no longer needs."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    SECONDS_WITH_PAGES_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    seconds_with_pages: _builtins.float
+    """How long the receiver has had pages for it, or 0 if it did not complete. For the sender's metrics."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        seconds_with_pages: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "seconds_with_pages", b"seconds_with_pages"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EndedTransfer: _TypeAlias = EndedTransfer  # noqa: Y015
+
+@_typing.final
+class WatchResponse(_message.Message):
+    """The latest state of each transfer that has changed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TRANSFERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def transfers(self) -> _containers.RepeatedCompositeFieldContainer[Global___TransferState]: ...
+    def __init__(
+        self,
+        *,
+        transfers: _abc.Iterable[Global___TransferState] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["transfers", b"transfers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchResponse: _TypeAlias = WatchResponse  # noqa: Y015
+
+@_typing.final
+class TransferState(_message.Message):
+    """Describes a sequence on the worker that sends its KV."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    IS_SCHEDULED_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    UPDATE_FIELD_NUMBER: _builtins.int
+    TAIL_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    is_scheduled: _builtins.bool
+    """Whether the sequence has pages there. Only then does the caller keep pages for it, so that two
+    full workers cannot wait for each other.
+    """
+    blocks: _builtins.int
+    """How many full blocks can be fetched."""
+    error: _builtins.str
+    """Why the transfer has failed, if it has."""
     @_builtins.property
     def update(self) -> _sequence_pb2.SequenceUpdate:
-        """Only in the last message: all of the sequence's updates on the sender, merged. If they finish the
-        output, the KV that was sent before may be incomplete.
+        """Set once the sequence has its token: all of its updates on the sender, merged. Its tail, the
+        partial block and the recurrent state, can then be fetched too, unless the output is finished.
         """
 
     @_builtins.property
-    def remote_buffer(self) -> Global___RemoteBuffer: ...
+    def tail(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The tail's frames, each with its header, if they are small. This spares a Fetch."""
+
     def __init__(
         self,
         *,
-        pieces: _abc.Iterable[Global___Piece] | None = ...,
+        id: _builtins.str = ...,
+        is_scheduled: _builtins.bool = ...,
+        blocks: _builtins.int = ...,
         update: _sequence_pb2.SequenceUpdate | None = ...,
-        remote_buffer: Global___RemoteBuffer | None = ...,
-        data: _builtins.bytes = ...,
+        tail: _abc.Iterable[_builtins.bytes] | None = ...,
+        error: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["remote_buffer", b"remote_buffer", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "pieces", b"pieces", "remote_buffer", b"remote_buffer", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "error", b"error", "id", b"id", "is_scheduled", b"is_scheduled", "tail", b"tail", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___PullResponse: _TypeAlias = PullResponse  # noqa: Y015
+Global___TransferState: _TypeAlias = TransferState  # noqa: Y015
 
 @_typing.final
 class FetchRequest(_message.Message):
@@ -139,13 +162,38 @@ class FetchRequest(_message.Message):
     NAMES_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
     IS_COPY_FIELD_NUMBER: _builtins.int
+    SELECTIONS_FIELD_NUMBER: _builtins.int
+    SHARD_FIELD_NUMBER: _builtins.int
+    KNOWN_SHARD_MAP_FIELD_NUMBER: _builtins.int
+    RELAY_FIELD_NUMBER: _builtins.int
+    MEMORY_FORMATS_FIELD_NUMBER: _builtins.int
+    BYTES_READ_FIELD_NUMBER: _builtins.int
+    IS_INTERNAL_FIELD_NUMBER: _builtins.int
     transport: _builtins.str
     """The name of a transport that the caller supports besides gRPC. The sender may ignore it."""
     is_copy: _builtins.bool
     """No request is waiting for the frames, so the sender does not count them as cache hits."""
+    shard: _builtins.bytes
+    """The `Shard.id` of the rank that is meant, or empty for a service. Any other answers UNAVAILABLE."""
+    known_shard_map: _builtins.bytes
+    """The `Redirect.shard_map` whose shards the caller already knows."""
+    relay: _builtins.bool
+    """The caller cannot reach the sender's ranks, so the sender collects the frames from them."""
+    bytes_read: _builtins.int
+    """The bytes that the caller has just read at these frames' Locations, for the sender's counters."""
+    is_internal: _builtins.bool
+    """The caller is another rank of the sender's worker, so the bytes do not count as sent."""
     @_builtins.property
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """Each name is a frame kind's byte and a key. The keys cover the fingerprint and the tenant."""
+
+    @_builtins.property
+    def selections(self) -> _containers.RepeatedCompositeFieldContainer[Global___Selection]:
+        """The part to send of each frame that the sender holds. Other kinds of frame are sent whole."""
+
+    @_builtins.property
+    def memory_formats(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Digests of the layouts of the caller's KV cache. A sender with the same answers with Locations."""
 
     def __init__(
         self,
@@ -153,10 +201,17 @@ class FetchRequest(_message.Message):
         names: _abc.Iterable[_builtins.bytes] | None = ...,
         transport: _builtins.str = ...,
         is_copy: _builtins.bool = ...,
+        selections: _abc.Iterable[Global___Selection] | None = ...,
+        shard: _builtins.bytes = ...,
+        known_shard_map: _builtins.bytes = ...,
+        relay: _builtins.bool = ...,
+        memory_formats: _abc.Iterable[_builtins.bytes] | None = ...,
+        bytes_read: _builtins.int = ...,
+        is_internal: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_copy", b"is_copy", "names", b"names", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_read", b"bytes_read", "is_copy", b"is_copy", "is_internal", b"is_internal", "known_shard_map", b"known_shard_map", "memory_formats", b"memory_formats", "names", b"names", "relay", b"relay", "selections", b"selections", "shard", b"shard", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -164,13 +219,15 @@ Global___FetchRequest: _TypeAlias = FetchRequest  # noqa: Y015
 
 @_typing.final
 class FetchResponse(_message.Message):
-    """The next chunk of the requested frames."""
+    """The next chunk of the requested frames, or last a referral for the frames that follow."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     PIECES_FIELD_NUMBER: _builtins.int
     REMOTE_BUFFER_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    REDIRECT_FIELD_NUMBER: _builtins.int
+    LOCATIONS_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """The pieces' data, concatenated, unless it is in `remote_buffer`. Always the first field on the
     wire.
@@ -179,20 +236,168 @@ class FetchResponse(_message.Message):
     def pieces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Piece]: ...
     @_builtins.property
     def remote_buffer(self) -> Global___RemoteBuffer: ...
+    @_builtins.property
+    def redirect(self) -> Global___Redirect: ...
+    @_builtins.property
+    def locations(self) -> Global___Locations: ...
     def __init__(
         self,
         *,
         pieces: _abc.Iterable[Global___Piece] | None = ...,
         remote_buffer: Global___RemoteBuffer | None = ...,
         data: _builtins.bytes = ...,
+        redirect: Global___Redirect | None = ...,
+        locations: Global___Locations | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["remote_buffer", b"remote_buffer"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["locations", b"locations", "redirect", b"redirect", "referral", b"referral", "remote_buffer", b"remote_buffer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "pieces", b"pieces", "remote_buffer", b"remote_buffer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "locations", b"locations", "pieces", b"pieces", "redirect", b"redirect", "referral", b"referral", "remote_buffer", b"remote_buffer"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_referral: _TypeAlias = _typing.Literal["redirect", "locations"]  # noqa: Y015
+    _WhichOneofArgType_referral: _TypeAlias = _typing.Literal["referral", b"referral"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_referral) -> _WhichOneofReturnType_referral | None: ...
+
+Global___FetchResponse: _TypeAlias = FetchResponse  # noqa: Y015
+
+@_typing.final
+class Selection(_message.Message):
+    """Selects byte ranges of every frame of one kind. See kvstore/shards.py."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    WHOLE_FIELD_NUMBER: _builtins.int
+    BOUNDS_FIELD_NUMBER: _builtins.int
+    kind: _builtins.int
+    whole: _builtins.int
+    """The size to which the ranges refer. A frame of n times that size has ranges n times as large."""
+    @_builtins.property
+    def bounds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The start and the stop of each range, ascending."""
+
+    def __init__(
+        self,
+        *,
+        kind: _builtins.int = ...,
+        whole: _builtins.int = ...,
+        bounds: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bounds", b"bounds", "kind", b"kind", "whole", b"whole"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___FetchResponse: _TypeAlias = FetchResponse  # noqa: Y015
+Global___Selection: _TypeAlias = Selection  # noqa: Y015
+
+@_typing.final
+class Redirect(_message.Message):
+    """Says that the next frames are in the KV caches of the sender's ranks."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TURNS_FIELD_NUMBER: _builtins.int
+    SHARD_MAP_FIELD_NUMBER: _builtins.int
+    SHARDS_FIELD_NUMBER: _builtins.int
+    shard_map: _builtins.bytes
+    """Identifies `shards`, which are left out if the caller knows them."""
+    @_builtins.property
+    def turns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each of those frames, the `Shard.turn` of the ranks that hold it, if it is a block."""
+
+    @_builtins.property
+    def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shard]: ...
+    def __init__(
+        self,
+        *,
+        turns: _abc.Iterable[_builtins.int] | None = ...,
+        shard_map: _builtins.bytes = ...,
+        shards: _abc.Iterable[Global___Shard] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["shard_map", b"shard_map", "shards", b"shards", "turns", b"turns"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Redirect: _TypeAlias = Redirect  # noqa: Y015
+
+@_typing.final
+class Shard(_message.Message):
+    """The part of a worker's KV that one rank holds."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SELECTIONS_FIELD_NUMBER: _builtins.int
+    TURN_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    turn: _builtins.int
+    """The rank's place in its group of decode context parallelism."""
+    address: _builtins.str
+    id: _builtins.bytes
+    @_builtins.property
+    def selections(self) -> _containers.RepeatedCompositeFieldContainer[Global___Selection]: ...
+    def __init__(
+        self,
+        *,
+        selections: _abc.Iterable[Global___Selection] | None = ...,
+        turn: _builtins.int = ...,
+        address: _builtins.str = ...,
+        id: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "id", b"id", "selections", b"selections", "turn", b"turn"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Shard: _TypeAlias = Shard  # noqa: Y015
+
+@_typing.final
+class Locations(_message.Message):
+    """Says where the next frames are in memory that is registered with Mooncake. They are not pinned, so
+    the caller asks again after reading, and keeps only the frames whose number and stamp are the same.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEGMENT_FIELD_NUMBER: _builtins.int
+    NUMBERS_FIELD_NUMBER: _builtins.int
+    STAMPS_FIELD_NUMBER: _builtins.int
+    BLOCK_REGIONS_FIELD_NUMBER: _builtins.int
+    SLOT_REGIONS_FIELD_NUMBER: _builtins.int
+    segment: _builtins.str
+    @_builtins.property
+    def numbers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each frame, the number of its block or slot."""
+
+    @_builtins.property
+    def stamps(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each frame, a number that changes when its memory is reused."""
+
+    @_builtins.property
+    def block_regions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The start of each region that holds a part of every block, and of every slot."""
+
+    @_builtins.property
+    def slot_regions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        segment: _builtins.str = ...,
+        numbers: _abc.Iterable[_builtins.int] | None = ...,
+        stamps: _abc.Iterable[_builtins.int] | None = ...,
+        block_regions: _abc.Iterable[_builtins.int] | None = ...,
+        slot_regions: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_regions", b"block_regions", "numbers", b"numbers", "segment", b"segment", "slot_regions", b"slot_regions", "stamps", b"stamps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Locations: _TypeAlias = Locations  # noqa: Y015
 
 @_typing.final
 class Piece(_message.Message):

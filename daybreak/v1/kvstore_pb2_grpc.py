@@ -27,7 +27,7 @@ if _version_not_supported:
 
 class KvStoreStub:
     """Serves a service's cached state to its peers. A caller treats every failure as a cache miss. Only
-    workers implement AwaitTransfer and Pull, which fail with FAILED_PRECONDITION if fingerprints differ.
+    workers implement Watch. A worker's ranks each serve Fetch and Release, for their own shard.
     """
 
     def __init__(self, channel):
@@ -36,15 +36,10 @@ class KvStoreStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.AwaitTransfer = channel.unary_unary(
-                '/daybreak.v1.KvStore/AwaitTransfer',
-                request_serializer=daybreak_dot_v1_dot_kvstore__pb2.AwaitTransferRequest.SerializeToString,
-                response_deserializer=daybreak_dot_v1_dot_kvstore__pb2.AwaitTransferResponse.FromString,
-                _registered_method=True)
-        self.Pull = channel.unary_stream(
-                '/daybreak.v1.KvStore/Pull',
-                request_serializer=daybreak_dot_v1_dot_kvstore__pb2.PullRequest.SerializeToString,
-                response_deserializer=daybreak_dot_v1_dot_kvstore__pb2.PullResponse.FromString,
+        self.Watch = channel.stream_stream(
+                '/daybreak.v1.KvStore/Watch',
+                request_serializer=daybreak_dot_v1_dot_kvstore__pb2.WatchRequest.SerializeToString,
+                response_deserializer=daybreak_dot_v1_dot_kvstore__pb2.WatchResponse.FromString,
                 _registered_method=True)
         self.Fetch = channel.unary_stream(
                 '/daybreak.v1.KvStore/Fetch',
@@ -65,28 +60,20 @@ class KvStoreStub:
 
 class KvStoreServicer:
     """Serves a service's cached state to its peers. A caller treats every failure as a cache miss. Only
-    workers implement AwaitTransfer and Pull, which fail with FAILED_PRECONDITION if fingerprints differ.
+    workers implement Watch. A worker's ranks each serve Fetch and Release, for their own shard.
     """
 
-    def AwaitTransfer(self, request, context):
-        """Answers once the sequence is running here. Only then does the caller reserve pages for it, so
-        that two full workers cannot wait for each other. NOT_FOUND if it does not arrive soon.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def Pull(self, request, context):
-        """Streams a KV transfer: full blocks as they are computed, then the partial block and the recurrent
-        state, then `update`. The sequence's lease ends with the call, unless the sequence was preempted
-        (RESOURCE_EXHAUSTED).
+    def Watch(self, request_iterator, context):
+        """Reports the progress of the sequences that the caller will take over, so that it can Fetch their
+        KV as it is computed. One call serves all the sequences between two workers. Their leases end
+        with it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Fetch(self, request, context):
-        """Streams cached frames in the order asked for, and ends early at the first miss.
+        """Streams cached frames in the order asked for, and ends early at the first miss or at a referral.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -109,15 +96,10 @@ class KvStoreServicer:
 
 def add_KvStoreServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'AwaitTransfer': grpc.unary_unary_rpc_method_handler(
-                    servicer.AwaitTransfer,
-                    request_deserializer=daybreak_dot_v1_dot_kvstore__pb2.AwaitTransferRequest.FromString,
-                    response_serializer=daybreak_dot_v1_dot_kvstore__pb2.AwaitTransferResponse.SerializeToString,
-            ),
-            'Pull': grpc.unary_stream_rpc_method_handler(
-                    servicer.Pull,
-                    request_deserializer=daybreak_dot_v1_dot_kvstore__pb2.PullRequest.FromString,
-                    response_serializer=daybreak_dot_v1_dot_kvstore__pb2.PullResponse.SerializeToString,
+            'Watch': grpc.stream_stream_rpc_method_handler(
+                    servicer.Watch,
+                    request_deserializer=daybreak_dot_v1_dot_kvstore__pb2.WatchRequest.FromString,
+                    response_serializer=daybreak_dot_v1_dot_kvstore__pb2.WatchResponse.SerializeToString,
             ),
             'Fetch': grpc.unary_stream_rpc_method_handler(
                     servicer.Fetch,
@@ -144,11 +126,11 @@ def add_KvStoreServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class KvStore:
     """Serves a service's cached state to its peers. A caller treats every failure as a cache miss. Only
-    workers implement AwaitTransfer and Pull, which fail with FAILED_PRECONDITION if fingerprints differ.
+    workers implement Watch. A worker's ranks each serve Fetch and Release, for their own shard.
     """
 
     @staticmethod
-    def AwaitTransfer(request,
+    def Watch(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -158,39 +140,12 @@ class KvStore:
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
+        return grpc.experimental.stream_stream(
+            request_iterator,
             target,
-            '/daybreak.v1.KvStore/AwaitTransfer',
-            daybreak_dot_v1_dot_kvstore__pb2.AwaitTransferRequest.SerializeToString,
-            daybreak_dot_v1_dot_kvstore__pb2.AwaitTransferResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def Pull(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_stream(
-            request,
-            target,
-            '/daybreak.v1.KvStore/Pull',
-            daybreak_dot_v1_dot_kvstore__pb2.PullRequest.SerializeToString,
-            daybreak_dot_v1_dot_kvstore__pb2.PullResponse.FromString,
+            '/daybreak.v1.KvStore/Watch',
+            daybreak_dot_v1_dot_kvstore__pb2.WatchRequest.SerializeToString,
+            daybreak_dot_v1_dot_kvstore__pb2.WatchResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -28,24 +28,20 @@ GRPC_VERSION: str
 
 class KvStoreStub:
     """Serves a service's cached state to its peers. A caller treats every failure as a cache miss. Only
-    workers implement AwaitTransfer and Pull, which fail with FAILED_PRECONDITION if fingerprints differ.
+    workers implement Watch. A worker's ranks each serve Fetch and Release, for their own shard.
     """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> KvStoreAsyncStub: ...
-    AwaitTransfer: _grpc.UnaryUnaryMultiCallable[_kvstore_pb2.AwaitTransferRequest, _kvstore_pb2.AwaitTransferResponse]
-    """Answers once the sequence is running here. Only then does the caller reserve pages for it, so
-    that two full workers cannot wait for each other. NOT_FOUND if it does not arrive soon.
-    """
-    Pull: _grpc.UnaryStreamMultiCallable[_kvstore_pb2.PullRequest, _kvstore_pb2.PullResponse]
-    """Streams a KV transfer: full blocks as they are computed, then the partial block and the recurrent
-    state, then `update`. The sequence's lease ends with the call, unless the sequence was preempted
-    (RESOURCE_EXHAUSTED).
+    Watch: _grpc.StreamStreamMultiCallable[_kvstore_pb2.WatchRequest, _kvstore_pb2.WatchResponse]
+    """Reports the progress of the sequences that the caller will take over, so that it can Fetch their
+    KV as it is computed. One call serves all the sequences between two workers. Their leases end
+    with it.
     """
     Fetch: _grpc.UnaryStreamMultiCallable[_kvstore_pb2.FetchRequest, _kvstore_pb2.FetchResponse]
-    """Streams cached frames in the order asked for, and ends early at the first miss."""
+    """Streams cached frames in the order asked for, and ends early at the first miss or at a referral."""
     Release: _grpc.UnaryUnaryMultiCallable[_kvstore_pb2.ReleaseRequest, _kvstore_pb2.ReleaseResponse]
     """Frees a RemoteBuffer that the caller has read."""
     Keep: _grpc.UnaryUnaryMultiCallable[_kvstore_pb2.KeepRequest, _kvstore_pb2.KeepResponse]
@@ -54,21 +50,17 @@ class KvStoreStub:
 @_typing.type_check_only
 class KvStoreAsyncStub(KvStoreStub):
     """Serves a service's cached state to its peers. A caller treats every failure as a cache miss. Only
-    workers implement AwaitTransfer and Pull, which fail with FAILED_PRECONDITION if fingerprints differ.
+    workers implement Watch. A worker's ranks each serve Fetch and Release, for their own shard.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
-    AwaitTransfer: _aio.UnaryUnaryMultiCallable[_kvstore_pb2.AwaitTransferRequest, _kvstore_pb2.AwaitTransferResponse]  # type: ignore[assignment]
-    """Answers once the sequence is running here. Only then does the caller reserve pages for it, so
-    that two full workers cannot wait for each other. NOT_FOUND if it does not arrive soon.
-    """
-    Pull: _aio.UnaryStreamMultiCallable[_kvstore_pb2.PullRequest, _kvstore_pb2.PullResponse]  # type: ignore[assignment]
-    """Streams a KV transfer: full blocks as they are computed, then the partial block and the recurrent
-    state, then `update`. The sequence's lease ends with the call, unless the sequence was preempted
-    (RESOURCE_EXHAUSTED).
+    Watch: _aio.StreamStreamMultiCallable[_kvstore_pb2.WatchRequest, _kvstore_pb2.WatchResponse]  # type: ignore[assignment]
+    """Reports the progress of the sequences that the caller will take over, so that it can Fetch their
+    KV as it is computed. One call serves all the sequences between two workers. Their leases end
+    with it.
     """
     Fetch: _aio.UnaryStreamMultiCallable[_kvstore_pb2.FetchRequest, _kvstore_pb2.FetchResponse]  # type: ignore[assignment]
-    """Streams cached frames in the order asked for, and ends early at the first miss."""
+    """Streams cached frames in the order asked for, and ends early at the first miss or at a referral."""
     Release: _aio.UnaryUnaryMultiCallable[_kvstore_pb2.ReleaseRequest, _kvstore_pb2.ReleaseResponse]  # type: ignore[assignment]
     """Frees a RemoteBuffer that the caller has read."""
     Keep: _aio.UnaryUnaryMultiCallable[_kvstore_pb2.KeepRequest, _kvstore_pb2.KeepResponse]  # type: ignore[assignment]
@@ -76,28 +68,18 @@ class KvStoreAsyncStub(KvStoreStub):
 
 class KvStoreServicer(metaclass=_abc_1.ABCMeta):
     """Serves a service's cached state to its peers. A caller treats every failure as a cache miss. Only
-    workers implement AwaitTransfer and Pull, which fail with FAILED_PRECONDITION if fingerprints differ.
+    workers implement Watch. A worker's ranks each serve Fetch and Release, for their own shard.
     """
 
     @_abc_1.abstractmethod
-    def AwaitTransfer(
+    def Watch(
         self,
-        request: _kvstore_pb2.AwaitTransferRequest,
+        request_iterator: _MaybeAsyncIterator[_kvstore_pb2.WatchRequest],
         context: _ServicerContext,
-    ) -> _typing.Union[_kvstore_pb2.AwaitTransferResponse, _abc.Awaitable[_kvstore_pb2.AwaitTransferResponse]]:
-        """Answers once the sequence is running here. Only then does the caller reserve pages for it, so
-        that two full workers cannot wait for each other. NOT_FOUND if it does not arrive soon.
-        """
-
-    @_abc_1.abstractmethod
-    def Pull(
-        self,
-        request: _kvstore_pb2.PullRequest,
-        context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_kvstore_pb2.PullResponse], _abc.AsyncIterator[_kvstore_pb2.PullResponse]]:
-        """Streams a KV transfer: full blocks as they are computed, then the partial block and the recurrent
-        state, then `update`. The sequence's lease ends with the call, unless the sequence was preempted
-        (RESOURCE_EXHAUSTED).
+    ) -> _typing.Union[_abc.Iterator[_kvstore_pb2.WatchResponse], _abc.AsyncIterator[_kvstore_pb2.WatchResponse]]:
+        """Reports the progress of the sequences that the caller will take over, so that it can Fetch their
+        KV as it is computed. One call serves all the sequences between two workers. Their leases end
+        with it.
         """
 
     @_abc_1.abstractmethod
@@ -106,7 +88,7 @@ class KvStoreServicer(metaclass=_abc_1.ABCMeta):
         request: _kvstore_pb2.FetchRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_kvstore_pb2.FetchResponse], _abc.AsyncIterator[_kvstore_pb2.FetchResponse]]:
-        """Streams cached frames in the order asked for, and ends early at the first miss."""
+        """Streams cached frames in the order asked for, and ends early at the first miss or at a referral."""
 
     @_abc_1.abstractmethod
     def Release(

@@ -8,5 +8,4 @@ In the order in which they run:
   names one. With --role there is only one service, so neither module is used.
 - `process` runs one child process, for `supervisor` or for a gateway that has several API servers.
 - `service` is the main function of one service's process.
-- `memory` tunes that process's garbage collector and allocator.
 """

@@ -20,9 +20,9 @@ from typing import TYPE_CHECKING, NoReturn
 
 import uvloop
 
-from daybreak_cli.launcher.memory import freeze_heap, trim_regularly, tune_malloc
 from daybreak_cli.launcher.process import API_SERVER, STOP_SECONDS, ServiceProcess
 from daybreak_core.errors import SetupError
+from daybreak_core.host.memory import freeze_heap, trim_regularly, tune_malloc
 from daybreak_core.host.resources import executor_threads
 from daybreak_core.mesh.shutdown import DrainSignal
 from daybreak_core.settings import Settings

@@ -20,8 +20,9 @@ from daybreak_engine.backends import attention, delta_rule, sampling
 from daybreak_engine.backends.forward_batch import ForwardBatch, Pages
 from daybreak_engine.backends.paging import gather, scatter, sequences
 from daybreak_engine.backends.sampling_inputs import SamplingBatch, SamplingOptions, SamplingState, VocabShard
+from daybreak_engine.kv_cache.access import Pools
 from daybreak_engine.kv_cache.device_pools import DevicePools
-from daybreak_engine.kv_cache.pools import Pools, StatePools
+from daybreak_engine.kv_cache.pools import StatePools
 from daybreak_engine.numerics import Numerics
 from daybreak_engine.staging import Staging
 from kvstore.keys import BLOCK_TOKENS
@@ -129,7 +130,7 @@ class Backend:
         sequence's state.
         """
         if self.accelerator is None and self.page_tokens == BLOCK_TOKENS:
-            return StatePools(layout, dtype, pages, slots, self.device)
+            return StatePools(layout, dtype, pages, slots)
         return DevicePools(layout, dtype, pages, slots, self.page_tokens, self.device, self.accelerator)
 
     def pack(self, matrix: Tensor | QuantizedMatrix, gated: bool) -> dict[str, Tensor]:

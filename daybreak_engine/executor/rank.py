@@ -17,9 +17,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, NoReturn
 
-import numpy as np
-
 from daybreak_core.errors import SetupError
+from daybreak_core.host.memory import trim_regularly, tune_malloc
 from daybreak_core.settings import Settings
 from daybreak_core.settings.serialization import decode_settings
 from daybreak_core.telemetry.logs import configure_logging
@@ -33,6 +32,8 @@ from daybreak_engine.executor.rank_socket import (
     handshake_settings,
     struct_of,
 )
+from daybreak_engine.executor.replica_kv import selections_of
+from daybreak_engine.kv_agent.endpoint import RankEndpoint, start_loop
 from daybreak_engine.scheduler.step import RunnerOutput, SchedulerOutput
 from daybreak_engine.watchdog import Watchdog, kernel_progress, step_timeout
 
@@ -41,24 +42,20 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("daybreak_engine.executor.rank")
 
-WRITES = ("write_block", "write_slot", "copy_slot", "clear_slot")
-
 
 class Rank:
     """Executes the worker's commands on one shard of the model.
 
-    The main thread runs steps and KV writes in the order of their arrival. A listener thread receives all
-    messages, and a reader thread serves KV reads. On an accelerator the main thread only enqueues a step, and
-    another thread waits for the step's end and replies, so that the next step can be enqueued meanwhile.
+    A listener thread receives all messages. The main thread runs steps and the scheduler's KV copies in the
+    order of their arrival. On an accelerator it only enqueues a step, and another thread waits for the step's
+    end and replies, so that the next step can be enqueued meanwhile. KV transfers have threads of their own
+    (see `kv_agent.endpoint`).
     """
 
     def __init__(self, connection: RankSocket) -> None:
         self._socket = connection
         self._shard: Shard | None = None
         self._commands: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._reader = ThreadPoolExecutor(1)
-        self._last_write = threading.Event()
-        self._last_write.set()
         self._replier = ThreadPoolExecutor(1)
         # The latest step's command, and the function that waits for that step's output.
         self._step: tuple[Message, Callable[[], RunnerOutput]] | None = None
@@ -77,14 +74,17 @@ class Rank:
         # The worker's own watchdog times the steps. This one only ends a rank whose GIL is stuck, because
         # such a rank would not notice its worker exit.
         Watchdog(step_timeout(settings, shard.runner.device), lambda: None)
-        self._reply(start, shard.info())
+        info, pools, host = shard.info(), shard.runner.kv, self._socket.local_host
+        device = shard.runner.device.partition(":")[0]
+        self._kv = RankEndpoint(
+            start_loop(), settings, rank, host, pools, selections_of(info), device, self._send_kv, _fail
+        )
+        self._reply(start, info)
         while True:
             command = self._commands.get()
-            if command["do"] in WRITES:
-                getattr(shard.runner.kv, command["do"])(*command["arguments"])
-                command["done"].set()
-                continue
-            if command["do"] == "step":
+            if command["do"] == "kv_copy":
+                shard.runner.kv.enqueue(*command["arguments"])
+            elif command["do"] == "step":
                 step = struct_of(command.pop("step"), SchedulerOutput)
                 self._step = command, shard.runner.start(step)
                 if not step.masked_samples:
@@ -110,11 +110,10 @@ class Rank:
             reply()
 
     def _listen(self) -> None:
-        """Receive the worker's messages, and queue steps and KV cache writes for the main thread.
+        """Receive the worker's messages, and queue steps and KV copies for the main thread.
 
-        Pings and KV cache reads are handled at once, even during a step. A KV cache read waits only for the
-        KV cache writes that arrived before it. The process exits if the worker says to stop,
-        or is silent for too long.
+        Pings and KV transfers are handled at once, even during a step. The process exits if the worker says
+        to stop, or is silent for too long.
         """
         timeout = None  # The worker sends nothing until every host has connected.
         while message := self._socket.receive(timeout):
@@ -124,19 +123,14 @@ class Rank:
                 self._reply(message, report)
             elif message["do"] == "stop":
                 _exit(message["reason"])
-            elif message["do"].startswith("read"):
-                self._reader.submit(_or_exit, self._read, message, self._last_write)
+            elif message["do"] == "kv":
+                self._kv.link.receive(message["data"])
             else:
-                if message["do"] in WRITES:
-                    self._last_write = message["done"] = threading.Event()
                 self._commands.put(message)
         _exit("The worker has stopped answering.")
 
-    def _read(self, message: Message, last_write: threading.Event) -> None:
-        assert self._shard is not None
-        last_write.wait()
-        data = getattr(self._shard.runner.kv, message["do"])(*message["arguments"])
-        self._reply(message, {"data": np.frombuffer(data, np.uint8)})
+    def _send_kv(self, data: bytes) -> None:
+        _or_exit(self._socket.send, {"kv": data})
 
     def _reply(self, command: Message, reply: Message) -> None:
         if "id" in command:
@@ -151,15 +145,19 @@ def _exit(reason: str | None) -> NoReturn:
     os._exit(1)
 
 
+def _fail(error: BaseException) -> NoReturn:
+    log.error("The rank failed.", exc_info=error)
+    _exit(None)
+
+
 def _or_exit(function: Callable[..., None], *arguments: object) -> None:
     """Call `function`, and exit the process if it raises."""
     try:
         function(*arguments)
     except RankSocketError:
         _exit(None)  # The worker has closed the connection, and logs the reason itself.
-    except BaseException:
-        log.exception("The rank failed.")
-        _exit(None)
+    except BaseException as error:
+        _fail(error)
 
 
 def _connect(settings: Settings, port: int, token: str) -> RankSocket:
@@ -195,6 +193,8 @@ def main() -> None:
     configure_logging(f"rank {rank}", settings.log_format)
     if rank != ParallelConfig.of(settings).ranks_on(settings.node_rank).start:
         logging.getLogger("daybreak_engine").setLevel(logging.WARNING)
+    tune_malloc()  # A rank moves KV over gRPC, as a service does.
+    trim_regularly()
     connection = _connect(settings, port, token)
     try:
         Rank(connection).serve(settings, rank)

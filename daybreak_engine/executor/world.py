@@ -44,6 +44,8 @@ class World:
         self.waited = [0.0] * self.config.world_size  # Seconds in collectives, by rank.
         self.usage = [RunnerUsage()] * self.config.world_size  # By rank, as of its last ping.
         self.progress = [0] * self.config.world_size  # Each rank's `kernel_progress`, as of its last ping.
+        # By rank, what is given the messages of its KV agent. It is called on that rank's listener thread.
+        self.on_kv_message: dict[int, Callable[[bytes], None]] = {}
         self._on_lost = on_lost
         self._sockets: dict[int, RankSocket] = {}
         self._ids, self._lock = count(), threading.Lock()
@@ -173,6 +175,9 @@ class World:
                 SILENCE_SECONDS if self.info else SILENCE_WHILE_LOADING_SECONDS
             ):
                 if (message := connection.receive(PING_SECONDS)) is None:
+                    continue
+                if "kv" in message:
+                    self.on_kv_message[rank](message["kv"])
                     continue
                 if "failure" in message:
                     reason = message["failure"]

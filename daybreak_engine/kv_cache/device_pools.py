@@ -2,18 +2,16 @@
 
 A state is one cached tensor of one layer, such as its keys, its values or its recurrent state. Each state is
 contiguous: [pages, tokens, heads, width] or [slots, ...]. States of one shape are stacked in one tensor, so a
-KV block moves in a few copies however many layers there are. The copies run on a second stream.
+batch of blocks takes one gather or scatter for each stack, however many layers and blocks there are.
 
-Reads and writes convert to and from the backend-independent stored format, which `kv_cache.pools` describes.
+The device converts a batch to or from the stored format, which `kv_cache.pools` describes, and the batch
+crosses to the host in one copy through pinned memory. All of that runs on the copy stream.
 """
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -21,47 +19,47 @@ from torch import Tensor
 
 from daybreak_core.architectures.state import PagedState, SlotState, StateLayout
 from daybreak_engine.accelerator import Accelerator
-from daybreak_engine.kv_cache.pools import dtype_of, slot_bytes, state_bytes, token_bytes
+from daybreak_engine.kv_cache.access import Bytes, Pools, Region
+from daybreak_engine.kv_cache.pools import dtype_of, slot_bytes, stored_tensors
+from daybreak_engine.staging import Event, Staging
+from kvstore.frame import FrameKind
 from kvstore.keys import BLOCK_TOKENS
 
 State = TypeVar("State", PagedState, SlotState)
 
 
 @dataclass(frozen=True)
-class _Stack(Generic[State]):
+class _Stack:
     """Holds cache tensors of equal shape and dtype, such as every layer's keys, stacked in one tensor."""
 
-    states: list[State]
-    # Each state's byte offset in the stored format. For paged states it is per token of the block.
-    offsets: list[int]
-    memory: Tensor  # [states, pages or slots, ...]
+    positions: list[int]  # Where each state comes in the stored format.
+    memory: Tensor  # [states, blocks, entries, heads, width] or [states, slots, ...]
+    stored_axes: tuple[int, ...]  # The permutation that puts `rows` in the order of the stored format.
 
     @property
-    def names(self) -> list[str]:
-        return [state.name for state in self.states]
+    def rows(self) -> Tensor:
+        """A view with one row for each block or slot of each state."""
+        return self.memory.flatten(0, 1)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.memory.shape[2:].numel() * self.memory.dtype.itemsize
+
+    def row_numbers(self, numbers: list[int]) -> np.ndarray[tuple[int, ...], np.dtype[np.int64]]:
+        """Return the indices in `rows` of these blocks or slots, state by state."""
+        states, count = self.memory.shape[:2]
+        return np.add.outer(np.arange(states, dtype=np.int64) * count, numbers).ravel()
 
 
-def _stacks(
-    states: Sequence[State], size: Callable[[State], int], allocate: Callable[[State, int], Tensor]
-) -> list[_Stack[State]]:
-    """Group the layers' cache tensors (`states`) by shape and dtype, and allocate one stack per group.
-
-    `size(state)` returns a state's bytes in a serialized block (per token) or slot. `allocate(state, count)`
-    returns a tensor for `count` such states.
-    """
-    offsets = list(accumulate(map(size, states), initial=0))
+def _stacks(states: Sequence[State], allocate: Callable[[State, list[int]], _Stack]) -> list[_Stack]:
+    """Group `states` by shape and dtype, and call `allocate(state, positions)` for each group."""
     alike: defaultdict[Hashable, list[int]] = defaultdict(list)
-    for number, state in enumerate(states):
-        alike[replace(state, name="")].append(number)
-    return [
-        _Stack(
-            [states[n] for n in group], [offsets[n] for n in group], allocate(states[group[0]], len(group))
-        )
-        for group in alike.values()
-    ]
+    for position, state in enumerate(states):
+        alike[replace(state, name="")].append(position)
+    return [allocate(states[positions[0]], positions) for positions in alike.values()]
 
 
-class DevicePools:
+class DevicePools(Pools):
     """Holds the KV cache of a GPU or an NPU: its pages, and its slots for recurrent state."""
 
     extra_page_bytes = 0  # The bytes that the backend keeps for each page besides the declared states.
@@ -76,87 +74,81 @@ class DevicePools:
         device: torch.device,
         accelerator: Accelerator | None,
     ) -> None:
-        self._token_bytes, self._slot_bytes = token_bytes(layout, dtype), slot_bytes(layout)
-        self._copying: Callable[[], AbstractContextManager[None]] = (
-            accelerator.copying if accelerator else nullcontext
-        )
-        self._paged = _stacks(
-            layout.paged,
-            lambda state: state_bytes(state, dtype),
-            lambda state, count: torch.zeros(
-                (count, pages, page_tokens // state.pool, state.heads, state.width),
-                dtype=dtype_of(state, dtype),
-                device=device,
-            ),
-        )
-        self._slots = _stacks(
-            layout.slots,
-            lambda state: math.prod(state.shape) * torch.float32.itemsize,
-            lambda state, count: torch.zeros(count, slots, *state.shape, device=device),
-        )
-        self.tensors: dict[str, Tensor] = {}
-        for paged in self._paged:
-            self.tensors.update(zip(paged.names, paged.memory.transpose(2, 3), strict=True))
-        for slotted in self._slots:
-            self.tensors.update(zip(slotted.names, slotted.memory, strict=True))
+        super().__init__(stored_tensors(layout, dtype), page_tokens, slot_bytes(layout))
+        self._accelerator, self._staging = accelerator, accelerator or Staging(device)
+
+        def paged(state: PagedState, positions: list[int]) -> _Stack:
+            block = BLOCK_TOKENS // state.pool, state.heads, state.width
+            shape = len(positions), pages * self.page_blocks, *block
+            memory = torch.zeros(shape, dtype=dtype_of(state, dtype), device=device)
+            return _Stack(positions, memory, (0, 2, 3, 1) if state.is_key else (0, 2, 1, 3))
+
+        def slotted(state: SlotState, positions: list[int]) -> _Stack:
+            memory = torch.zeros(len(positions), slots, *state.shape, device=device)
+            return _Stack(positions, memory, tuple(range(memory.dim() - 1)))
+
+        self._paged, self._slots = _stacks(layout.paged, paged), _stacks(layout.slots, slotted)
+        self._stacks = {FrameKind.BLOCK: self._paged, FrameKind.STATE_CHECKPOINT: self._slots}
+        self.tensors = {}
+        for stack in self._paged:
+            by_page = stack.memory.unflatten(1, (pages, self.page_blocks)).flatten(2, 3).transpose(2, 3)
+            self.tensors.update(zip((layout.paged[n].name for n in stack.positions), by_page, strict=True))
+        for stack in self._slots:
+            names = (layout.slots[n].name for n in stack.positions)
+            self.tensors.update(zip(names, stack.memory, strict=True))
         # Finish zeroing now, or it could overwrite a block that the copy stream writes later.
         if accelerator:
             accelerator.synchronize()
 
-    def read_block(self, page: int, block: int, tokens: int) -> bytes:
-        return self._read(self._block(page, block, tokens), tokens * self._token_bytes)
+    def regions(self) -> Mapping[FrameKind, Sequence[Region]]:
+        return {
+            kind: [Region(s.memory.data_ptr(), len(s.memory), s.memory.shape[1], s.row_bytes) for s in stacks]
+            for kind, stacks in self._stacks.items()
+            if stacks
+        }
 
-    def write_block(self, page: int, block: int, data: bytes | memoryview) -> None:
-        self._write(self._block(page, block, len(data) // self._token_bytes), data)
+    def enter_device(self) -> None:
+        if self._accelerator:
+            self._accelerator.make_current()
 
-    def read_slot(self, slot: int) -> bytes:
-        return self._read(self._slot(slot), self._slot_bytes)
+    def _gather(self, kind: FrameKind, numbers: list[int]) -> Bytes:
+        parts: dict[int, Tensor] = {}
+        with self._staging.copying():
+            for stack in self._stacks[kind]:
+                taken = stack.rows.index_select(0, self._staging.upload(stack.row_numbers(numbers)))
+                stored = taken.permute(stack.stored_axes).contiguous().view(-1).view(torch.uint8)
+                by_state = stored.view(-1, len(numbers), stack.row_bytes)
+                parts.update(zip(stack.positions, by_state, strict=True))
+            batch = torch.cat([parts[position] for position in range(len(parts))], dim=1)
+            host = self._staging.pinned(batch.shape, torch.uint8).copy_(batch, non_blocking=True)
+        return host.numpy()
 
-    def write_slot(self, slot: int, data: bytes | memoryview) -> None:
-        self._write(self._slot(slot), data)
+    def _scatter(self, kind: FrameKind, numbers: list[int], rows: list[Bytes]) -> None:
+        stacks = self._stacks[kind]
+        self.enter_device()
+        host = self._staging.pinned((len(rows), len(rows[0])), torch.uint8)
+        np.stack(rows, out=host.numpy())
+        sizes = sorted((position, stack.row_bytes) for stack in stacks for position in stack.positions)
+        with self._staging.copying():
+            parts = host.to(self._staging.device, non_blocking=True).split([size for _, size in sizes], dim=1)
+            for stack in stacks:
+                target, axes = stack.rows, stack.stored_axes
+                stored = torch.cat([parts[position] for position in stack.positions]).view(target.dtype)
+                values = stored.view(-1, *target.permute(axes).shape[1:]).permute(*np.argsort(axes).tolist())
+                target[self._staging.upload(stack.row_numbers(numbers))] = values
 
-    def copy_slot(self, source: int, target: int) -> None:
-        with self._copying():
-            for stack in self._slots:
-                stack.memory[:, target].copy_(stack.memory[:, source].clone())
-
-    def clear_slot(self, slot: int) -> None:
-        with self._copying():
-            for stack in self._slots:
-                stack.memory[:, slot].zero_()
-
-    def _block(self, page: int, block: int, tokens: int) -> list[tuple[list[int], Tensor]]:
-        """Locate the first `tokens` tokens of a page's `block`-th KV block, in order to read or write them.
-
-        Return a pair for each stack of layers: the byte offset of each layer's data in the serialized block,
-        and a view of that data on the device, with its axes in serialized order.
-        """
-        parts = []
+    def _copy_page(self, source: int, target: int) -> None:
         for stack in self._paged:
-            state = stack.states[0]
-            first = block * BLOCK_TOKENS // state.pool
-            if entries := tokens // state.pool:
-                view = stack.memory[:, page, first : first + entries]
-                order = (0, 2, 3, 1) if state.is_key else (0, 2, 1, 3)
-                parts.append(([offset * tokens for offset in stack.offsets], view.permute(order)))
-        return parts
+            pages = stack.memory.unflatten(1, (-1, self.page_blocks))
+            pages[:, target].copy_(pages[:, source].clone())
 
-    def _slot(self, slot: int) -> list[tuple[list[int], Tensor]]:
-        return [(stack.offsets, stack.memory[:, slot]) for stack in self._slots]
+    def _copy_slot(self, source: int, target: int) -> None:
+        for stack in self._slots:
+            stack.memory[:, target].copy_(stack.memory[:, source].clone())
 
-    def _read(self, parts: list[tuple[list[int], Tensor]], size: int) -> bytes:
-        with self._copying():
-            copies = [view.clone(memory_format=torch.contiguous_format).cpu() for _, view in parts]
-        stored = np.zeros(size, np.uint8)
-        for (offsets, _), copy in zip(parts, copies, strict=True):
-            for offset, row in zip(offsets, copy.flatten(1).view(torch.uint8).numpy(), strict=True):
-                stored[offset : offset + len(row)] = row
-        return stored.tobytes()
+    def _clear_slot(self, slot: int) -> None:
+        for stack in self._slots:
+            stack.memory[:, slot].zero_()
 
-    def _write(self, parts: list[tuple[list[int], Tensor]], data: bytes | memoryview) -> None:
-        stored = np.frombuffer(data, np.uint8)
-        with self._copying():
-            for offsets, view in parts:
-                size = view[0].numel() * view.dtype.itemsize
-                rows = torch.from_numpy(np.stack([stored[offset : offset + size] for offset in offsets]))
-                view.copy_(rows.view(view.dtype).view(view.shape).to(view.device))
+    def _record_event(self) -> Event | None:
+        return self._accelerator.record() if self._accelerator else None

@@ -4,8 +4,8 @@ Sparse attention reads the latents of only the tokens that its indexer selects, 
 in memory. Such cache tensors are marked `is_selected`. Tensors that a step reads in full stay in memory.
 
 The file is [pages, layers, tokens, row]. A row is one token's latent in one layer, followed by its extra key,
-so that a selected token costs one read. `read_block` and `write_block` use the same serialized format as
-without the file.
+so that a selected token costs one read. Reads and writes use the same stored format as without the
+file.
 """
 
 import mmap
@@ -15,11 +15,22 @@ from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from daybreak_core.architectures.state import PagedState, StateLayout
+from daybreak_engine.kv_cache.access import Bytes, Pools
 from daybreak_engine.kv_cache.latent_file import reserve_file
-from daybreak_engine.kv_cache.pools import StatePools, dtype_of, state_bytes, token_bytes
+from daybreak_engine.kv_cache.pools import (
+    StatePools,
+    dtype_of,
+    paged_views,
+    slot_bytes,
+    state_bytes,
+    stored_tensors,
+)
+from kvstore.frame import FrameKind
 from kvstore.keys import BLOCK_TOKENS
 
 ALIGNMENT = 16
@@ -45,13 +56,14 @@ def mapped_token_bytes(layout: StateLayout, kv_dtype: torch.dtype) -> int:
     return sum(_padded_bytes(state, kv_dtype) for state in layout.paged if state.is_selected)
 
 
-class MappedPools(StatePools):
+class MappedPools(Pools):
     """Holds a CPU's KV cache, with sparse attention's latent KV memory-mapped from a file in `folder`."""
 
     def __init__(self, layout: StateLayout, dtype: torch.dtype, pages: int, slots: int, folder: Path) -> None:
+        super().__init__(stored_tensors(layout, dtype), BLOCK_TOKENS, slot_bytes(layout))
         resident = replace(layout, paged=tuple(state for state in layout.paged if not state.is_selected))
-        super().__init__(resident, dtype, pages, slots, torch.device("cpu"))
-        self._layout, self._token_bytes = layout, token_bytes(layout, dtype)
+        self._resident = StatePools(resident, dtype, pages, slots)
+        self._layout, self._dtype = layout, dtype
 
         rows = _rows(layout)
         sizes = [[_padded_bytes(state, dtype) for state in row] for row in rows]
@@ -68,15 +80,37 @@ class MappedPools(StatePools):
             parts = layer.view(pages, 1, BLOCK_TOKENS, -1).split(row_sizes, dim=3)
             for state, part in zip(row, parts, strict=True):
                 mapped[state.name] = part.view(dtype_of(state, dtype))[..., : state.width]
-        self.tensors = mapped | self.tensors
+        self.tensors = mapped | self._resident.tensors
 
-    def read_block(self, page: int, block: int, tokens: int) -> bytes:
-        self._read_ahead(page)
-        return self._read_states(page, tokens)
+    def _gather(self, kind: FrameKind, numbers: list[int]) -> Bytes:
+        if kind is not FrameKind.BLOCK:
+            return self._resident._gather(kind, numbers)
+        blocks = np.empty((len(numbers), BLOCK_TOKENS * self.token_bytes), np.uint8)
+        for name, stored in self._views(numbers, blocks).items():
+            stored.copy_(self.tensors[name][numbers])
+        return blocks
 
-    def write_block(self, page: int, block: int, data: bytes | memoryview) -> None:
-        self._read_ahead(page)  # Writing to a mapping first reads the old contents.
-        self._write_states(page, data)
+    def _scatter(self, kind: FrameKind, numbers: list[int], rows: list[Bytes]) -> None:
+        if kind is not FrameKind.BLOCK:
+            self._resident._scatter(kind, numbers, rows)
+            return
+        for name, stored in self._views(numbers, np.stack(rows)).items():
+            self.tensors[name][numbers] = stored
+
+    def _copy_page(self, source: int, target: int) -> None:
+        self._scatter(FrameKind.BLOCK, [target], list(self._gather(FrameKind.BLOCK, [source])))
+
+    def _copy_slot(self, source: int, target: int) -> None:
+        self._resident._copy_slot(source, target)
+
+    def _clear_slot(self, slot: int) -> None:
+        self._resident._clear_slot(slot)
+
+    def _views(self, pages: list[int], blocks: Bytes) -> dict[str, Tensor]:
+        """Start reading `pages` from the file, and view each KV cache tensor in their stored `blocks`."""
+        for page in pages:  # Even a write to a mapping first reads the old contents.
+            self._read_ahead(page)
+        return paged_views(self._layout, self._dtype, torch.from_numpy(blocks))
 
     def _read_ahead(self, page: int) -> None:
         end = (page + 1) * self._page_bytes

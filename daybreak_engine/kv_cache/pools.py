@@ -18,33 +18,14 @@ chunks.
 """
 
 import math
-from collections.abc import Iterator
-from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from daybreak_core.architectures.state import PagedState, StateLayout
+from daybreak_engine.kv_cache.access import Bytes, HostPools, StoredTensor
 from kvstore.keys import BLOCK_TOKENS
-
-
-class Pools(Protocol):
-    """Holds the memory of a KV cache: its pages, and its slots for recurrent state.
-
-    The methods copy KV blocks and recurrent state in and out, as `scheduler.step.Runner` documents. They are
-    synchronous, even on an accelerator.
-    """
-
-    # Each state's tensor by name, as the forward batch's `state` gives them to layers.
-    tensors: dict[str, Tensor]
-
-    def read_block(self, page: int, block: int, tokens: int) -> bytes: ...
-    def write_block(self, page: int, block: int, data: bytes | memoryview) -> None: ...
-    def read_slot(self, slot: int) -> bytes: ...
-    def write_slot(self, slot: int, data: bytes | memoryview) -> None: ...
-    def copy_slot(self, source: int, target: int) -> None: ...
-    def clear_slot(self, slot: int) -> None: ...
 
 
 def token_values(state: PagedState) -> int:
@@ -72,89 +53,42 @@ def slot_bytes(layout: StateLayout) -> int:
     return sum(math.prod(state.shape) for state in layout.slots) * torch.float32.itemsize
 
 
-def _zeros(rows: int, row_bytes: int, device: torch.device) -> Tensor:
-    if device.type != "cpu":
-        return torch.zeros(rows, row_bytes, dtype=torch.uint8, device=device)
+def stored_tensors(layout: StateLayout, kv_dtype: torch.dtype) -> list[StoredTensor]:
+    """Return the shape that each KV cache tensor has in a stored block."""
+    shapes = []
+    for state in layout.paged:
+        rows, values = (state.heads * state.width, 1) if state.is_key else (state.heads, state.width)
+        shapes.append(StoredTensor(rows, values * dtype_of(state, kv_dtype).itemsize, state.pool))
+    return shapes
+
+
+def _zeros(rows: int, row_bytes: int) -> Bytes:
     # Unlike torch, numpy leaves the memory uncommitted until it is used, and asks for huge pages.
     memory = np.zeros(rows * row_bytes + 64, np.uint8)
-    return torch.from_numpy(memory[-memory.ctypes.data % 64 :][: rows * row_bytes]).view(rows, row_bytes)
+    return memory[-memory.ctypes.data % 64 :][: rows * row_bytes].reshape(rows, row_bytes)
 
 
-class StatePools:
-    """Holds a KV cache whose memory layout is the serialized format of KV transfers, as the CPU uses.
+class StatePools(HostPools):
+    """Holds the CPU's KV cache, whose memory layout is the stored format. A page is exactly one block."""
 
-    A page is exactly one block, so reading or writing a full block, or a slot of recurrent state, is a single
-    copy.
-    """
+    def __init__(self, layout: StateLayout, dtype: torch.dtype, pages: int, slots: int) -> None:
+        blocks = _zeros(pages, BLOCK_TOKENS * token_bytes(layout, dtype))
+        states = _zeros(slots, slot_bytes(layout))
+        super().__init__(stored_tensors(layout, dtype), BLOCK_TOKENS, blocks, states)
+        self.tensors = paged_views(layout, dtype, torch.from_numpy(blocks))
+        sizes = [math.prod(state.shape) * torch.float32.itemsize for state in layout.slots]
+        parts = torch.from_numpy(states).split_with_sizes(sizes, dim=1)
+        for state, part in zip(layout.slots, parts, strict=True):
+            self.tensors[state.name] = torch.unflatten(part.view(torch.float32), 1, state.shape)
 
-    def __init__(
-        self, layout: StateLayout, dtype: torch.dtype, pages: int, slots: int, device: torch.device
-    ) -> None:
-        self._layout, self._dtype = layout, dtype
-        self._token_bytes = token_bytes(layout, dtype)
-        self._pages = _zeros(pages, BLOCK_TOKENS * self._token_bytes, device)
-        self._slots = _zeros(slots, slot_bytes(layout), device)
-        sizes = [BLOCK_TOKENS * state_bytes(state, dtype) for state in layout.paged]
-        self.tensors = {
-            state.name: _by_entry(state, part.view(dtype_of(state, dtype)))
-            for state, part in zip(layout.paged, self._pages.split_with_sizes(sizes, dim=1), strict=True)
-        }
-        offset = 0
-        for state in layout.slots:
-            size = math.prod(state.shape)
-            self.tensors[state.name] = self._slots.view(torch.float32)[:, offset : offset + size].unflatten(
-                1, state.shape
-            )
-            offset += size
 
-    def read_block(self, page: int, block: int, tokens: int) -> bytes:
-        if tokens == BLOCK_TOKENS:
-            return _to_bytes(self._pages[page])
-        return self._read_states(page, tokens)
-
-    def write_block(self, page: int, block: int, data: bytes | memoryview) -> None:
-        if len(data) == BLOCK_TOKENS * self._token_bytes:
-            _from_bytes(self._pages[page], data)
-        else:
-            self._write_states(page, data)
-
-    def read_slot(self, slot: int) -> bytes:
-        return _to_bytes(self._slots[slot])
-
-    def write_slot(self, slot: int, data: bytes | memoryview) -> None:
-        _from_bytes(self._slots[slot], data)
-
-    def copy_slot(self, source: int, target: int) -> None:
-        self._slots[target] = self._slots[source]
-
-    def clear_slot(self, slot: int) -> None:
-        self._slots[slot] = 0
-
-    def _read_states(self, page: int, tokens: int) -> bytes:
-        stored = self._pages.new_zeros(tokens * self._token_bytes)
-        for part, held in self._state_views(page, stored):
-            part.copy_(held)
-        return _to_bytes(stored)
-
-    def _write_states(self, page: int, data: bytes | memoryview) -> None:
-        stored = self._pages.new_empty(len(data))
-        _from_bytes(stored, data)
-        for part, held in self._state_views(page, stored):
-            held.copy_(part)
-
-    def _state_views(self, page: int, stored: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield two views for each KV cache tensor: its data in the serialized block `stored`, and in `page`.
-
-        The two have the same shape, so the caller can copy either way. They are views of bytes, because the
-        tensors in a partial block are not aligned.
-        """
-        tokens, states = len(stored) // self._token_bytes, self._layout.paged
-        parts = stored.split([tokens * state_bytes(state, self._dtype) for state in states])
-        for state, part in zip(states, parts, strict=True):
-            if entries := tokens // state.pool:
-                values = self.tensors[state.name][page, :, :entries]
-                held = (values.mT if state.is_key else values).view(torch.uint8)
-                yield part[: held.numel()].view(held.shape), held
+def paged_views(layout: StateLayout, dtype: torch.dtype, blocks: Tensor) -> dict[str, Tensor]:
+    """View each KV cache tensor in `blocks`, which has a row of bytes for each block in the stored format."""
+    sizes = [BLOCK_TOKENS * state_bytes(state, dtype) for state in layout.paged]
+    return {
+        state.name: _by_entry(state, part.view(dtype_of(state, dtype)))
+        for state, part in zip(layout.paged, blocks.split_with_sizes(sizes, dim=1), strict=True)
+    }
 
 
 def _by_entry(state: PagedState, blocks: Tensor) -> Tensor:
@@ -167,15 +101,3 @@ def _by_entry(state: PagedState, blocks: Tensor) -> Tensor:
     if state.is_key:
         return torch.unflatten(blocks, 1, (state.heads, state.width, entries)).mT
     return torch.unflatten(blocks, 1, (state.heads, entries, state.width))
-
-
-def _to_bytes(memory: Tensor) -> bytes:
-    return memory.cpu().numpy().tobytes()
-
-
-def _from_bytes(memory: Tensor, data: bytes | memoryview) -> None:
-    source = np.frombuffer(data, np.uint8)
-    if memory.is_cpu:
-        memory.numpy()[:] = source
-    else:
-        memory.copy_(torch.tensor(source))

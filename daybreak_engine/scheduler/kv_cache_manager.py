@@ -139,16 +139,14 @@ class KVCacheManager:
         pages = match.pages[:full_pages]
         for page in pages:
             self.pages.hold(page)
-        # Only full pages are shared. The hit's remaining blocks are copied out before any allocation, which
-        # might evict their page.
-        copied_blocks = [
-            self._runner.kv.read_block(match.pages[-1], i, BLOCK_TOKENS) for i in range(partial_page_blocks)
-        ]
         pages += [self.pages.allocate() for _ in range(self._pages_for(request.num_tokens) - full_pages)]
         request.pages = pages
         request.num_full_blocks = full_pages * self._page_blocks
-        for data in copied_blocks:
-            self._runner.kv.write_block(*self.next_block(request), data)
+        # Only full pages are shared, so the page in which the hit ends is copied. Even if the allocation has
+        # evicted that page, nothing writes to it before the copy.
+        if partial_page_blocks and pages[full_pages] != match.pages[-1]:
+            self._runner.kv.copy_page(match.pages[-1], pages[full_pages])
+        for _ in range(partial_page_blocks):
             self.record_block(request)
         request.num_computed_tokens = 0 if request.loads_kv else match.blocks * BLOCK_TOKENS
         if self.slots.size:
@@ -304,7 +302,12 @@ class KVCacheManager:
         return position == self._prompt_boundary(request) or position in request.branch_points
 
     def check_no_leaks(self) -> None:
-        """Raise RuntimeError unless every page and slot is available. Call it when no request is left."""
+        """Raise RuntimeError unless every page and slot is available. Call it when no request is left.
+
+        The check is skipped while a KV transfer may still write to an aborted request's pages.
+        """
+        if self.pages.pins:
+            return
         lost_pages = self.pages.size - self.pages.available
         lost_slots = self.slots.size - self.slots.available
         if lost_pages or lost_slots or self.pages.held:

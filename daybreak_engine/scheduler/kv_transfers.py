@@ -1,131 +1,123 @@
-"""Keeps the books of KV that enters or leaves the KV cache other than by a step."""
+"""Keeps the books of KV that enters the KV cache from elsewhere. No KV passes through the engine's thread.
+
+A load goes like this. The scheduler admits the request as LOADING_KV, and the request's empty pages and its
+slot are pinned. Other threads or processes write to them. Once a batch has been written and verified, it is
+committed, which adds it to the prefix cache. The pins outlast even an abort of the request, and are dropped
+only when nothing can write any more.
+"""
+
+from dataclasses import dataclass, field
 
 from daybreak_engine.scheduler.kv_cache_manager import KVCacheManager
-from daybreak_engine.scheduler.request import KVTail, Request, RequestStatus
+from daybreak_engine.scheduler.request import Request, RequestStatus
 from daybreak_engine.scheduler.scheduler import Scheduler
 from daybreak_engine.scheduler.step import Runner
-from kvstore.frame import FrameKind
 from kvstore.keys import BLOCK_TOKENS
 
 
-class KVTransfers:
-    """Loads received KV into requests' pages, and reads cached KV for other services.
+@dataclass(eq=False)
+class KVLoad:
+    """Describes the memory that one admission of a request has reserved for KV from elsewhere.
 
-    Any thread may call the `read*` methods. The others belong to the engine's thread.
+    The engine's thread fills in the fields at that admission, and `fence` last.
     """
 
+    request: Request
+    pages: list[int] = field(default_factory=list)  # The request's page table.
+    slot: int | None = None
+    cached_blocks: int = 0  # The blocks that came from the prefix cache, and must not be written.
+    fence: int | None = None  # The ticket that writes must wait for (see `runner_kv`).
+
+
+class KVTransfers:
+    """Reserves pages for KV loads, and commits what has arrived. It belongs to the engine's thread."""
+
     def __init__(self, runner: Runner, cache: KVCacheManager, scheduler: Scheduler) -> None:
-        self._runner, self._cache, self._scheduler = runner, cache, scheduler
+        self._kv, self._cache, self._scheduler = runner.kv, cache, scheduler
+        self._page_blocks = runner.page_tokens // BLOCK_TOKENS
+        self._queued: dict[Request, KVLoad] = {}
 
-    # The next five methods do nothing unless the request is still LOADING_KV. State may arrive after an
-    # abort, when the request's pages belong to another request.
+    def begin(self, load: KVLoad) -> None:
+        """Put the load's request in the scheduler's waiting queue. The caller must call `unpin` in the end.
 
-    def load_block(self, request: Request, data: bytes | memoryview) -> None:
-        """Write a KV block that was received from elsewhere into the request's next unfilled block.
-
-        The block also enters the prefix cache. This does nothing unless the request is LOADING_KV.
+        On admission the request gets its pages but does not run. It is LOADING_KV until `finish`, `unload`,
+        `end` or an abort.
         """
+        self._queued[load.request], load.request.loads_kv = load, True
+        self._scheduler.add(load.request)
+
+    def on_admit(self, request: Request) -> None:
+        if load := self._queued.pop(request, None):
+            load.pages, load.slot, load.cached_blocks = (
+                list(request.pages),
+                request.slot,
+                request.num_full_blocks,
+            )
+            self._cache.pages.pin(self._written_pages(load))
+            if load.slot is not None:
+                self._cache.slots.pin(load.slot)
+            load.fence = self._kv.fence()
+
+    def unpin(self, load: KVLoad) -> None:
+        """Let the load's pages and slot be reused once its request has freed them. All writes have ended."""
+        if load.fence is None:
+            del self._queued[load.request]
+            return
+        self._cache.pages.unpin(self._written_pages(load))
+        if load.slot is not None:
+            self._cache.slots.unpin(load.slot)
+        self._scheduler.retry_admission()
+
+    # The other methods do nothing unless the request is still LOADING_KV, because KV may arrive after an
+    # abort.
+
+    def commit_blocks(self, request: Request, blocks: int) -> None:
+        """Add the request's blocks to the prefix cache, until it has `blocks` full ones."""
         if request.status is RequestStatus.LOADING_KV:
-            self._write_block(request, data)
+            while request.num_full_blocks < blocks:
+                self._cache.record_block(request)
             self._scheduler.on_progress(request)
 
-    def load_state_checkpoint(self, request: Request, key: bytes, data: bytes | memoryview) -> None:
-        """Add a received copy of a model's recurrent state to the prefix cache.
+    def commit_state_checkpoint(self, load: KVLoad, key: bytes) -> None:
+        """Cache the recurrent state in the load's slot as the checkpoint after the block with the hash `key`.
 
-        `data` is the state at the end of the KV block whose hash is `key`. `request` is the request that is
-        loading this prefix, and gives up its state slot to hold a new checkpoint. This does nothing unless
-        the request is LOADING_KV.
+        No other slot is sure to be free, so the checkpoint takes over that slot, and the request is left
+        without one. Nothing happens if that checkpoint is already cached.
         """
-        if request.status is RequestStatus.LOADING_KV:
-            self._write_state_checkpoint(request, key, data)
+        request, slots = load.request, self._cache.slots
+        if request.status is RequestStatus.LOADING_KV and load.slot is not None and not slots.has(key):
+            slots.unpin(load.slot)
+            slots.record(load.slot, key)
+            load.slot = request.slot = None
 
-    def finish_transfer(self, request: Request, tail: KVTail, token: int) -> None:
+    def finish(self, request: Request, token: int) -> None:
         """Complete a KV transfer, and start decoding from `token`, which the sending engine sampled.
 
-        All full blocks must have been loaded. `tail` holds the last, partial KV block and any recurrent
-        state. The request reports neither `token` nor prompt logprobs as output. This does nothing unless the
-        request is LOADING_KV.
+        The KV of all the request's tokens must be in its pages, and the recurrent state in its slot. The
+        request reports neither `token` nor prompt logprobs as output.
         """
         if request.status is RequestStatus.LOADING_KV:
-            self._write_tail(request, tail)
+            self._cache.mark_computed(request, request.num_tokens)
             request.pending_prompt_logprobs = range(0)
             request.append(token)
-            request.first_sampled_position = request.num_tokens
             self._scheduler.set_status(request, RequestStatus.RUNNING)
 
     def unload(self, request: Request) -> None:
-        """Cancel a request's KV load: free its pages, and reset it to NEW so that it can be added again.
+        """Free the request's pages, and reset it to NEW so that it can be added again.
 
-        The blocks that it received stay in the prefix cache. This does nothing unless the request is
-        LOADING_KV.
+        The blocks that it committed stay in the prefix cache.
         """
         if request.status is RequestStatus.LOADING_KV:
             self._scheduler.set_status(request, RequestStatus.NEW)
 
-    def end_load(self, request: Request) -> None:
-        """End a request's KV load, free its pages, and put it back in the waiting queue.
+    def end(self, request: Request) -> None:
+        """Free the request's pages, and put it back in the waiting queue.
 
-        The blocks that it received are in the prefix cache, so it will start from its longest prefix hit like
-        any other request. This does nothing unless the request is LOADING_KV.
+        The blocks that it committed are in the prefix cache, so it will start from its longest prefix hit
+        like any other request.
         """
         if request.status is RequestStatus.LOADING_KV:
             self._scheduler.set_status(request, RequestStatus.WAITING)
 
-    def _write_block(self, request: Request, data: bytes | memoryview) -> None:
-        """Write `data` into the request's pages as its next full block, and add it to the prefix cache."""
-        self._runner.kv.write_block(*self._cache.next_block(request), data)
-        self._cache.record_block(request)
-
-    def _write_state_checkpoint(self, request: Request, key: bytes, data: bytes | memoryview) -> None:
-        """Add a received checkpoint of recurrent state to the prefix cache, under the block hash `key`.
-
-        No other slot is sure to be free, so the checkpoint takes over the state slot of `request`, which is
-        loading this prefix. The request is left without a slot. If that checkpoint is already cached, nothing
-        happens.
-        """
-        assert request.slot is not None
-        if not self._cache.slots.has(key):
-            self._runner.kv.write_slot(request.slot, data)
-            self._cache.slots.record(request.slot, key)
-            request.slot = None
-
-    def _write_tail(self, request: Request, tail: KVTail) -> None:
-        """Write the end of a KV transfer into the request's cache, and mark all its tokens as computed.
-
-        `tail` holds the last, partial KV block and any recurrent state.
-        """
-        assert request.num_full_blocks == request.num_tokens // BLOCK_TOKENS
-        if tail.partial_block:
-            self._runner.kv.write_block(*self._cache.next_block(request), tail.partial_block)
-        if request.slot is not None:
-            self._runner.kv.write_slot(request.slot, tail.slot)
-        self._cache.mark_computed(request, request.num_tokens)
-
-    def read(self, kind: FrameKind, key: bytes) -> bytes | None:
-        """Return a copy of a cached block or state checkpoint, or None on a miss."""
-        return self.read_state_checkpoint(key) if kind is FrameKind.STATE_CHECKPOINT else self.read_block(key)
-
-    def read_block(self, key: bytes) -> bytes | None:
-        return self._cache.pages.read(
-            key, lambda page, block: self._runner.kv.read_block(page, block, BLOCK_TOKENS)
-        )
-
-    def read_state_checkpoint(self, key: bytes) -> bytes | None:
-        return self._cache.slots.read(key, self._runner.kv.read_slot)
-
-    def read_tail(self, request: Request) -> KVTail | None:
-        """Return a copy of a request's last, partial KV block and its recurrent state, to end a KV transfer.
-
-        Return None unless the request is HELD_FOR_TRANSFER both before and after the copy. No lock is needed,
-        because a request's status changes before its pages are freed.
-        """
-        pages, slot, num_computed_tokens = request.pages, request.slot, request.num_computed_tokens
-        if request.status is not RequestStatus.HELD_FOR_TRANSFER:
-            return None
-        page, within = divmod(num_computed_tokens, self._runner.page_tokens)
-        block, tokens = divmod(within, BLOCK_TOKENS)
-        tail = KVTail(
-            self._runner.kv.read_block(int(pages[page]), block, tokens) if tokens else b"",
-            b"" if slot is None else self._runner.kv.read_slot(slot),
-        )
-        return tail if request.status is RequestStatus.HELD_FOR_TRANSFER else None
+    def _written_pages(self, load: KVLoad) -> list[int]:
+        return load.pages[load.cached_blocks // self._page_blocks :]

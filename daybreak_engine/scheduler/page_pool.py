@@ -4,8 +4,9 @@ Pages and slots are only numbers here. Their memory belongs to the runner.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import NamedTuple
 
 # Called with each key that a pool gains (True) or loses (False).
 Listener = Callable[[bytes, bool], None]
@@ -29,6 +30,8 @@ class PagePool:
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._keys: dict[int, list[bytes]] = {}
         self._pages: dict[bytes, tuple[int, ...]] = {}
+        self._stamps: dict[int, int] = {}
+        self.pins = 0  # The calls of `pin` that `unpin` has not undone.
 
     @property
     def held(self) -> int:
@@ -98,19 +101,27 @@ class PagePool:
         if not others:
             self._listener(key, True)
 
-    def read(self, key: bytes, copy: Callable[[int, int], bytes]) -> bytes | None:
-        """Return a copy of the cached KV block with the hash `key`, or None on a miss.
+    def pin(self, pages: Sequence[int]) -> None:
+        """Keep allocated pages from being reused until `unpin`, even if their request frees them."""
+        self.pins += 1
+        for page in pages:
+            self._holds[page] += 1
 
-        `copy(page, block_index)` makes the copy. Any thread may call this method. It does not pin the page,
-        which would mean waiting for the engine's step. Instead it checks after copying that the page was not
-        reused meanwhile, and looks the block up again if it was.
+    def unpin(self, pages: Sequence[int]) -> None:
+        self.pins -= 1
+        for page in reversed(pages):
+            self.release(page)
+
+    def locate(self, key: bytes) -> tuple[int, int, int] | None:
+        """Return a cached block's page, its index in that page and the page's stamp, or None on a miss.
+
+        Any thread may call this. The stamp changes before the page is reused, so a copy of the block is good
+        if the answer is the same before and after it.
         """
         while (page := self.find(key)) is not None:
-            keys = self._keys.get(page)
-            if keys and key in keys:
-                data = copy(page, keys.index(key))
-                if self._keys.get(page) is keys:
-                    return data
+            stamp, keys = self._stamps.get(page, 1), self._keys.get(page, ())
+            if key in keys:
+                return page, keys.index(key), stamp
         return None
 
     def _forget(self, page: int) -> None:
@@ -121,18 +132,15 @@ class PagePool:
             else:
                 del self._pages[key]
                 self._listener(key, False)
-        self._keys.pop(page, None)
+        if self._keys.pop(page, None):
+            self._stamps[page] = self._stamps.get(page, 1) + 1
 
 
-@dataclass(frozen=True, eq=False)
-class _StateCheckpoint:
-    """Records which slot holds a cached checkpoint of recurrent state.
-
-    Each checkpoint gets a new object, so `SlotPool.read` can tell by identity whether the checkpoint was
-    evicted during a copy.
-    """
+class StateCheckpoint(NamedTuple):
+    """Records which slot holds a cached checkpoint of recurrent state. No two checkpoints share a stamp."""
 
     slot: int
+    stamp: int
 
 
 class SlotPool:
@@ -146,7 +154,9 @@ class SlotPool:
         self.size = size
         self._listener = listener
         self._empty = list(reversed(range(size)))
-        self._state_checkpoints: OrderedDict[bytes, _StateCheckpoint] = OrderedDict()  # In eviction order.
+        self._state_checkpoints: OrderedDict[bytes, StateCheckpoint] = OrderedDict()  # In eviction order.
+        self._stamps = count(1)
+        self._pinned: dict[int, bool] = {}  # Whether each pinned slot has been released meanwhile.
 
     @property
     def available(self) -> int:
@@ -170,7 +180,18 @@ class SlotPool:
         return self._empty.pop()
 
     def release(self, slot: int) -> None:
-        self._empty.append(slot)
+        if slot in self._pinned:
+            self._pinned[slot] = True
+        else:
+            self._empty.append(slot)
+
+    def pin(self, slot: int) -> None:
+        """Keep an allocated slot from being reused until `unpin`, even if its request releases it."""
+        self._pinned[slot] = False
+
+    def unpin(self, slot: int) -> None:
+        if self._pinned.pop(slot):
+            self._empty.append(slot)
 
     def record(self, slot: int, key: bytes, goes_first: bool = False) -> None:
         """Keep the recurrent state in an allocated `slot` as a cached checkpoint, under the block hash `key`.
@@ -179,7 +200,7 @@ class SlotPool:
         must neither use nor release it afterwards. With `goes_first`, this checkpoint is the next to be
         evicted.
         """
-        self._state_checkpoints[key] = _StateCheckpoint(slot)
+        self._state_checkpoints[key] = StateCheckpoint(slot, next(self._stamps))
         self._state_checkpoints.move_to_end(key, last=not goes_first)
         self._listener(key, True)
 
@@ -189,14 +210,9 @@ class SlotPool:
             self._empty.append(state_checkpoint.slot)
             self._listener(key, False)
 
-    def read(self, key: bytes, copy: Callable[[int], bytes]) -> bytes | None:
-        """Return a copy of the recurrent state checkpoint for the block hash `key`, or None on a miss.
+    def locate(self, key: bytes) -> StateCheckpoint | None:
+        """Return the checkpoint for the block hash `key`, or None on a miss. Any thread may call this.
 
-        `copy(slot)` makes the copy. Any thread may call this method. If the checkpoint is evicted during the
-        copy, the result is None.
+        A copy of its slot is good if the answer is the same before and after it.
         """
-        state_checkpoint = self._state_checkpoints.get(key)
-        if state_checkpoint is None:
-            return None
-        data = copy(state_checkpoint.slot)
-        return data if self._state_checkpoints.get(key) is state_checkpoint else None
+        return self._state_checkpoints.get(key)

@@ -227,16 +227,3 @@ class StepOutput:
             EngineCoreOutput(request, request.num_output_tokens - 1, request.num_computed_tokens, [token])
             for request, token in zip(self.requests, self.token_ids, strict=True)
         ] + self.others
-
-
-@dataclass(frozen=True)
-class KVTail:
-    """Holds the last piece of a KV transfer: the request's partial KV block and its recurrent state.
-
-    `partial_block` is the KV of the tokens after the last full block, and `slot` is the recurrent state.
-    Either is empty if the request has none. Unlike full blocks, a tail is sent only to the receiving worker,
-    and is not offered to others as a cached prefix.
-    """
-
-    partial_block: bytes | memoryview
-    slot: bytes | memoryview

@@ -67,6 +67,7 @@ class RequestHandle:
         self.reject = reject  # Ends the request, so that the gateway retries it elsewhere.
         self.migration_target = ""  # In a drain, the id of the worker that has prefetched its blocks.
         self.missing_images: list[ImageInput] = []
+        self.on_change: Callable[[], None] = lambda: None  # Called by each `notify`.
         self._waiters: dict[asyncio.Future[None], Callable[[], object]] = {}  # With their conditions.
         self._early: list[int | EngineCoreOutput] = []  # The outputs that came before `listen` was called.
         self.on_token: Callable[[int], None] = self._early.append
@@ -106,6 +107,7 @@ class RequestHandle:
 
     def notify(self) -> None:
         """Wake each coroutine that waits in `until` and whose condition is now true."""
+        self.on_change()
         for waiter, condition in self._waiters.items():
             if not waiter.done() and condition():
                 waiter.set_result(None)

@@ -90,15 +90,16 @@ async def serve_worker(
             _until_drained(nodes, workers),
             *(thread.watch() for thread in threads),
             *(worker.index.run() for worker in workers),
-            *(worker.offloader.run() for worker in workers),
+            *(worker.kv.run() for worker in workers),
         )
 
 
 async def _until_drained(nodes: Sequence[Node], workers: Sequence[Worker]) -> None:
     async def run(node: Node, worker: Worker) -> None:
         drainer = Drainer(node, worker.engine_loop)
-        await node.run(lambda: drainer.migrate_requests() and not worker.offloader.unfinished)
+        await node.run(lambda: drainer.migrate_requests() and not worker.kv.offloader.unfinished)
         worker.streams.close_when_idle()
+        worker.kv.sender.close_watches()
 
     await asyncio.gather(*map(run, nodes, workers))
 
@@ -138,7 +139,7 @@ async def _start(
     if capacity < model.max_model_len:
         message = "The KV pool limits the context to %d of %d tokens. See --kv-cache-memory-bytes."
         logger.warning(message, capacity, model.max_model_len)
-    worker.kv_sender.add_to(node.server)
+    await worker.kv.start()
     worker.reader.add_to(node.server)
     add_servicer(worker, node.server)
     if node.members.me.role == "decode":

@@ -32,24 +32,17 @@ from daybreak_core.errors import STEP_FAILED, RequestError
 from daybreak_core.mesh.node import Node
 from daybreak_core.settings import Settings
 from daybreak_core.telemetry.metrics import duration_histogram, to_durations
-from daybreak_engine.distributed.parallel_config import ParallelConfig
 from daybreak_engine.scheduler.request import EngineCoreOutput, Request, RequestStatus
 from daybreak_engine.scheduler.step import Runner
 from daybreak_engine.worker.embeddings import EmbeddingsFetcher, EmbeddingsLost
 from daybreak_engine.worker.engine_loop import EngineLoop, RequestHandle
 from daybreak_engine.worker.gateway_stream import CallError, GatewayStreams, SequenceCall
-from daybreak_engine.worker.kv_transfer.offload import Offloader
-from daybreak_engine.worker.kv_transfer.peers import FingerprintCheck
-from daybreak_engine.worker.kv_transfer.prefix_lookup import PrefixFetcher
-from daybreak_engine.worker.kv_transfer.receiver import KVReceiver
-from daybreak_engine.worker.kv_transfer.sender import KVSender
+from daybreak_engine.worker.kv_transfer.connector import KVConnector
 from daybreak_engine.worker.messages import reply_token_ids, write_update
 from daybreak_engine.worker.model_thread import ModelThread
 from daybreak_engine.worker.shared_inputs import InputLost, RequestReader
-from kvstore.fetch import Fetcher, open_transport
 from kvstore.frame import FrameHeader, FrameKind
 from kvstore.index import BlockIndex
-from kvstore.placement import StorePool
 from kvstore.tiers import Tiers
 
 logger = logging.getLogger(__name__)
@@ -80,17 +73,7 @@ class Worker:
         self.index = BlockIndex(
             node.redis, node.key_prefix, node.id, lambda: engine.kv_cache_manager.names() | tiers.names()
         )
-        fingerprint_check = FingerprintCheck(runner.fingerprint)
-        self._fetcher = Fetcher(node, open_transport(settings, node))
-        self._prefix_fetcher = PrefixFetcher(node, engine, tiers, self._fetcher, fingerprint_check)
-        in_memory = (
-            runner.device == "cpu"
-            and ParallelConfig.of(settings).world_size == 1
-            and not settings.latent_pool_dir
-        )
-        self.kv_sender = KVSender(engine, tiers, self._fetcher.transport, fingerprint_check, in_memory)
-        self.kv_receiver = KVReceiver(node, self.engine_loop, self._fetcher, self._prefix_fetcher)
-        self.offloader = Offloader(engine, tiers, StorePool(node))
+        self.kv = KVConnector(settings, node, self.engine_loop, tiers, thread.fail)
 
     def _on_pool_change(self, kind: FrameKind, key: bytes, present: bool) -> None:
         """Update the Redis index when a KV block or state checkpoint enters or leaves the prefix cache.
@@ -110,7 +93,7 @@ class Worker:
         self.index.record(name, present or self._engine.kv_cache_manager.has(header.kind, header.key))
 
     def _on_progress(self, request: Request) -> None:
-        self.offloader.on_progress(request)
+        self.kv.offloader.on_progress(request)
 
     def _report_load(self, message: WorkerMessage) -> None:
         message.load.CopyFrom(self.engine_loop.load())
@@ -142,7 +125,7 @@ class Worker:
                     yield handle
                 finally:
                     self.engine_loop.close(handle)
-                    self.offloader.on_finish(request)
+                    self.kv.offloader.on_finish(request)
                     if span.is_recording():
                         span.set_attributes(_token_counts(handle))
         except RequestError as error:
@@ -182,7 +165,7 @@ class Worker:
                 except Exception as error:  # The step's other outputs must still be delivered.
                     call.fail(error)
 
-        if sender_update := await self.kv_receiver.start(handle, call.start.source):
+        if sender_update := await self.kv.receiver.start(handle, call.start.source):
             if handle.request.sampling.prompt_logprobs is None:  # The gateway has them from the sender.
                 sender_update.ClearField("prompt_logprobs")
             call.send(sender_update)
@@ -223,23 +206,11 @@ class Worker:
         engine, runner = self._engine, self._engine.runner
         statuses = [request.status for request in self.engine_loop.handles]
         usage = runner.usage()
-        waits = {
-            "hand_over": self.kv_sender.transfer_wait,
-            "prefix": self.kv_receiver.prefix_wait,
-            "embeddings": self._embeddings_wait,
-        }
         status = StatusResponse(
             running=statuses.count(RequestStatus.RUNNING) + statuses.count(RequestStatus.LOADING_KV),
             waiting=statuses.count(RequestStatus.WAITING) + statuses.count(RequestStatus.NEW),
             prefilled_tokens=engine.prefilled_tokens,
             decoded_tokens=engine.decoded_tokens,
-            kv_bytes_sent=self.kv_sender.bytes_sent,
-            kv_bytes_received=self._fetcher.bytes_received,
-            kv_bytes_from=self._fetcher.bytes_from,
-            kv_hits_pages=self._prefix_fetcher.page_hits,
-            kv_hits_peers=self._fetcher.hits["prefill"] + self._fetcher.hits["decode"],
-            kv_hits_store=self._fetcher.hits["kvstore"],
-            kv_saves_pending=self.offloader.unfinished,
             kv_blocks_held=engine.kv_cache_manager.blocks_held,
             kv_cache_usage=engine.kv_cache_manager.pages.held / engine.kv_cache_manager.pages.size,
             busy_seconds=self._thread.busy_seconds,
@@ -247,7 +218,7 @@ class Worker:
             peak_device_bytes=usage.device_bytes,
             details=StatusDetails(
                 queue_time=to_durations(self.engine_loop.queue_time),
-                transfer_wait={kind: to_durations(histogram) for kind, histogram in waits.items()},
+                transfer_wait={"embeddings": to_durations(self._embeddings_wait)},
                 expert_tokens=usage.expert_tokens.sum(axis=0).tolist(),
                 expert_imbalance={
                     layer: tokens.max() / tokens.mean()
@@ -264,6 +235,7 @@ class Worker:
             communication_seconds=runner.communication_seconds or None,
         )
         status.MergeFrom(self._tiers.counters())
+        status.MergeFrom(self.kv.counters())
         return status
 
 

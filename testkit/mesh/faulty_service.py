@@ -83,7 +83,7 @@ def load_runner(role, is_toy, step_seconds, folder, settings):
         model, runner = open_model(settings), ToyRunner(pool_tokens=1 << 16, num_slots=64)
     else:
         model, runner = load_model(settings)
-    start, read_block = runner.start, runner.kv.read_block
+    start, read = runner.start, runner.kv.read
 
     fault = (folder / "broken").read_text() if (folder / "broken").exists() else ""
 
@@ -115,13 +115,13 @@ def load_runner(role, is_toy, step_seconds, folder, settings):
         time.sleep(step_seconds)
         return start(step)
 
-    def watched_read(page, block, tokens):
-        if role == "prefill" and threading.current_thread().name != "engine":
+    def watched_read(places):
+        if role == "prefill":
             pass_stage(folder, "kv-transfer")
-        return read_block(page, block, tokens)
+        return read(places)
 
     StepBuilder.build = watched_build
-    runner.start, runner.kv.read_block = watched_start, watched_read
+    runner.start, runner.kv.read = watched_start, watched_read
     return model, runner
 
 

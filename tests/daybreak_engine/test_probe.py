@@ -142,7 +142,7 @@ def test_a_copy_that_is_lost_stops_the_start(monkeypatch, method):
         pass
 
     ops = CpuBackend(1)
-    ops.pools = lambda *args: Lossy(*args, ops.device)
+    ops.pools = lambda *args: Lossy(*args)
     switch_off_failures(ops, BFLOAT16, cases_of("pools"))
     setattr(Lossy, method, lambda *_: None)
     with pytest.raises(SetupError, match="Copies of KV blocks and state slots failed"):

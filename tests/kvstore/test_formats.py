@@ -7,7 +7,7 @@ import pytest
 from xxhash import xxh3_64_intdigest
 
 import kvstore.wire
-from daybreak.v1.kvstore_pb2 import FetchResponse, PullResponse
+from daybreak.v1.kvstore_pb2 import FetchResponse
 from kvstore import wire
 from kvstore.frame import FrameError, FrameHeader, FrameKind
 from kvstore.keys import ImageSpan, KeyChain, embeddings_key
@@ -85,7 +85,10 @@ def test_frames_survive_any_cutting_and_a_lost_piece_lets_nothing_wrong_through(
 
 @pytest.mark.parametrize("size", [0, 1, 127, 128, 1 << 14, (1 << 21) + 5])
 def test_messages_are_what_protobuf_reads(size):
-    data, message = random.Random(size).randbytes(size), PullResponse(pieces=[{"header": b"h", "size": size}])
+    data, message = (
+        random.Random(size).randbytes(size),
+        FetchResponse(pieces=[{"header": b"h", "size": size}]),
+    )
     encoded = wire.encode(message, [data[:3], memoryview(data)[3:]])
     assert wire.decode(encoded) == (message, data)
     assert FetchResponse.FromString(encoded) == FetchResponse(pieces=message.pieces, data=data)

@@ -255,7 +255,7 @@ def test_the_alert_rules_and_the_dashboard_are_shipped_as_they_are():
 
 def test_only_a_workers_own_pods_reach_its_collectives():
     rules = render("ascend-cluster")["NetworkPolicy", "db-decode"]["spec"]["ingress"]
-    assert rules[0]["ports"] == [{"port": 7500, "endPort": 7507}]
+    assert rules[0]["ports"] == [{"port": 7500, "endPort": 7515}]  # Eight replicas, and a pod's eight ranks.
     assert [rule["from"] for rule in rules if "ports" not in rule] == [
         [{"podSelector": {"matchLabels": {"daybreak/workload": "db-decode"}}}]
     ]

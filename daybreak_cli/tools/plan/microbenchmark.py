@@ -18,10 +18,10 @@ import grpc
 import psutil
 import torch
 
-from daybreak_cli.launcher.memory import tune_malloc
 from daybreak_cli.tools.plan.hardware import Arithmetic, Hardware
 from daybreak_core.architectures.layers import SWIGLU
 from daybreak_core.architectures.state import PagedState
+from daybreak_core.host.memory import tune_malloc
 from daybreak_core.host.resources import memory_limit
 from daybreak_core.settings import Quantization, Settings
 from daybreak_engine.backends import Backend, open_backend

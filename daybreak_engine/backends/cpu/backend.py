@@ -18,8 +18,8 @@ from daybreak_engine.backends.cpu.sampling import NativeShards, native_sample
 from daybreak_engine.backends.forward_batch import ForwardBatch, Int8Pages, Pages
 from daybreak_engine.backends.reference import Backend, IndexerInputs, PackedMatrices
 from daybreak_engine.backends.sampling_inputs import SamplingBatch, SamplingOptions, SamplingState, VocabShard
+from daybreak_engine.kv_cache.access import Pools
 from daybreak_engine.kv_cache.mapped_pools import MappedPools, mapped_token_bytes
-from daybreak_engine.kv_cache.pools import Pools
 from daybreak_engine.watchdog import register_kernel_counter
 from quant.schemes import QuantizedMatrix
 

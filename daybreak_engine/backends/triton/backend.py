@@ -28,8 +28,8 @@ from daybreak_engine.backends.triton.kernels import routing as router
 from daybreak_engine.backends.triton.kernels.activations import InputFormat, QuantizedInput
 from daybreak_engine.backends.triton.kernels.common import GpuProperties, as_rows
 from daybreak_engine.backends.triton.weights import Weight
+from daybreak_engine.kv_cache.access import Pools
 from daybreak_engine.kv_cache.device_pools import DevicePools
-from daybreak_engine.kv_cache.pools import Pools
 from daybreak_engine.numerics import Numerics
 from quant.schemes import ZERO_POINTS, QuantizedMatrix
 

@@ -5,17 +5,19 @@ from the KV cache before its turn is simply not saved.
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from itertools import takewhile
 from weakref import WeakKeyDictionary
 
 from daybreak_engine.engine import EngineCore
 from daybreak_engine.scheduler.request import Request
+from kvstore.client import Frames
 from kvstore.eviction import Entry, weight_of_use
-from kvstore.fetch import Frames, KVSource
+from kvstore.fetch import KVSource
 from kvstore.frame import FrameHeader, FrameKind
 from kvstore.keys import BLOCK_TOKENS
 from kvstore.placement import StorePool
+from kvstore.servicer import MAX_BATCH_FRAMES
 from kvstore.tiers import Tiers
 
 MAX_CONCURRENT_SAVES = 4
@@ -36,13 +38,20 @@ class Offloader:
     """Copies requests' KV blocks to this worker's memory and disk and to the KV store services.
 
     Nothing is queued if there is no such place to copy to. If more than MAX_WAITING requests are queued, the
-    oldest is dropped.
+    oldest is dropped. `read_cached` returns a batch of the first frames that it is asked for, from the KV
+    cache.
     """
 
-    def __init__(self, engine: EngineCore, tiers: Tiers, pool: StorePool) -> None:
+    def __init__(
+        self,
+        engine: EngineCore,
+        tiers: Tiers,
+        pool: StorePool,
+        read_cached: Callable[[Sequence[FrameHeader]], Awaitable[list[memoryview]]],
+    ) -> None:
         self._kv_cache, self._runner = engine.kv_cache_manager, engine.runner
         self._tiers = tiers
-        self._reader = engine.transfers
+        self._read_cached = read_cached
         self._pool = pool
         self._waiting: dict[Request, None] = {}
         self._wake = asyncio.Event()
@@ -123,7 +132,11 @@ class Offloader:
         await self._tiers.keep(entries, KVSource("the pools", self._read_pools))
 
     async def _read_pools(self, headers: Sequence[FrameHeader]) -> Frames:
-        for header in headers:
-            if (payload := await asyncio.to_thread(self._reader.read, header.kind, header.key)) is None:
+        done = 0
+        while done < len(headers):
+            wanted = headers[done : done + MAX_BATCH_FRAMES]
+            if not (payloads := await self._read_cached(wanted)):
                 return
-            yield header, payload
+            for frame in zip(wanted, payloads, strict=False):
+                yield frame
+            done += len(payloads)

@@ -5,18 +5,16 @@ weights, quantization and dtypes (see `weights.loader.LoadedModel`).
 """
 
 import logging
-
-import grpc
+from collections.abc import Sequence
+from hashlib import sha256
 
 from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.runner_kv import Place
 from daybreak_engine.scheduler.step import Runner
 from kvstore.frame import FrameHeader, FrameKind
 from kvstore.keys import BLOCK_TOKENS
 
 logger = logging.getLogger(__name__)
-
-# The status with which `Pull` ends when the sender has preempted the request.
-PREEMPTED = grpc.StatusCode.RESOURCE_EXHAUSTED
 
 FINGERPRINT_MISMATCH = (
     "their fingerprints differ, so they have other weights, quantization, dtypes or numerics. "
@@ -59,14 +57,25 @@ def state_checkpoint_header(runner: Runner, key: bytes) -> FrameHeader:
     return FrameHeader(FrameKind.STATE_CHECKPOINT, key, runner.state_checkpoint_bytes)
 
 
-def tail_headers(runner: Runner, request: Request, length: int) -> tuple[FrameHeader, FrameHeader]:
-    """Return the headers of the last two items in a KV transfer of the request's first `length` tokens.
+def tail_headers(runner: Runner, request: Request, length: int, transfer_id: str) -> list[FrameHeader]:
+    """Return the headers of the tail of a KV transfer of the request's first `length` tokens.
 
-    The first item is the final, partial KV block, and the second is the recurrent state. Both are always
-    sent, even if empty.
+    The tail is the final, partial KV block and the recurrent state, each if there is one. Its names are
+    private to the transfer, and are not published as cached.
     """
-    key = request.key_chain.tail_key(request.tokens[:length])
+    key = sha256(request.key_chain.tail_key(request.tokens[:length]) + transfer_id.encode()).digest()
     partial_bytes = runner.block_bytes * (length % BLOCK_TOKENS) // BLOCK_TOKENS
-    return FrameHeader(FrameKind.BLOCK, key, partial_bytes), FrameHeader(
-        FrameKind.STATE_CHECKPOINT, key, runner.state_checkpoint_bytes
-    )
+    sizes = (FrameKind.BLOCK, partial_bytes), (FrameKind.STATE_CHECKPOINT, runner.state_checkpoint_bytes)
+    return [FrameHeader(kind, key, size) for kind, size in sizes if size]
+
+
+def tail_place(
+    kind: FrameKind, pages: Sequence[int], slot: int | None, length: int, page_blocks: int
+) -> Place:
+    """Return where a request of `length` tokens, with these pages and slot, keeps one part of its tail."""
+    if kind is FrameKind.STATE_CHECKPOINT:
+        assert slot is not None
+        return Place(kind, slot)
+    blocks, tokens = divmod(length, BLOCK_TOKENS)
+    page, block = divmod(blocks, page_blocks)
+    return Place(kind, pages[page] * page_blocks + block, tokens)

@@ -7,10 +7,10 @@ store services. A remote hit costs three round trips, whatever the prompt's leng
    have between them.
 2. If any of those prefixes is longer than this worker's, one Redis pipeline asks which blocks the KV stores
    and the two workers with the longest prefixes have.
-3. One `Fetch` goes to each source that is needed, all at once.
+3. A `Fetch` goes to each source that is needed, all at once.
 
-While a request waits for pages, its blocks are read ahead into host memory. Once it has pages, steps 2 and 3
-are repeated for the blocks that are still missing.
+While a request waits for pages, a worker without ranks reads its blocks ahead into host memory. Once it has
+pages, steps 2 and 3 are repeated for the blocks that are still missing.
 """
 
 import asyncio
@@ -26,8 +26,10 @@ from daybreak_core.mesh.node import Node
 from daybreak_engine.engine import EngineCore
 from daybreak_engine.scheduler.kv_cache_manager import PrefixMatch
 from daybreak_engine.scheduler.request import Request, RequestStatus
+from daybreak_engine.worker.kv_transfer.page_loader import PageLoader
 from daybreak_engine.worker.kv_transfer.peers import FingerprintCheck, block_header, state_checkpoint_header
-from kvstore.fetch import Fetcher, Frames, KVSource, gather_frames
+from kvstore.client import Frames
+from kvstore.fetch import Fetcher, KVSource, Reader, gather_frames
 from kvstore.frame import FrameHeader, FrameKind, Payload
 from kvstore.tiers import Tiers
 
@@ -59,6 +61,7 @@ class PrefixFetcher:
         tiers: Tiers,
         fetcher: Fetcher,
         fingerprint_check: FingerprintCheck,
+        reads_ahead: bool,
     ) -> None:
         self.page_hits = 0
         self._node = node
@@ -66,7 +69,7 @@ class PrefixFetcher:
         self._tiers = tiers
         self._fetcher = fetcher
         self._fingerprint_check = fingerprint_check
-        self._room_ahead = READ_AHEAD_BYTES
+        self._room_ahead = READ_AHEAD_BYTES if reads_ahead else 0
         self._loads = Counter[bytes]()  # The loads in progress, counted by the key of their last block.
 
     async def find(self, request: Request, avoid: Collection[str], max_blocks: int) -> ExternalPrefix | None:
@@ -106,13 +109,13 @@ class PrefixFetcher:
         best = sorted((peer for peer in peers if peer.id in held.workers), key=lambda m: -held.workers[m.id])
         return ExternalPrefix(here + held.longest, best[:_PEERS_ASKED] + stores)
 
-    def frames(self, request: Request, prefix: ExternalPrefix) -> Frames:
-        """Fetch the KV blocks of `prefix` that the request still lacks, and yield (header, payload) pairs.
+    def frames(self, loader: PageLoader, prefix: ExternalPrefix) -> Frames:
+        """Have `loader` write the KV blocks of `prefix` that its request lacks, and yield each one.
 
         The blocks come in order, followed by the state checkpoint if a recurrent model needs it. The stream
         ends at the first item that no source has.
         """
-        return self._gather(self._headers(request, request.num_full_blocks, prefix), prefix)
+        return self._gather(self._headers(loader.request, loader.blocks, prefix), prefix, loader)
 
     @contextlib.contextmanager
     def reading_ahead(self, request: Request, prefix: ExternalPrefix) -> Iterator[asyncio.Task[None]]:
@@ -196,23 +199,27 @@ class PrefixFetcher:
             headers.append(state_checkpoint_header(self._runner, keys[prefix.blocks - 1]))
         return headers
 
-    async def _gather(self, headers: list[FrameHeader], prefix: ExternalPrefix) -> Frames:
+    async def _gather(
+        self, headers: list[FrameHeader], prefix: ExternalPrefix, loader: PageLoader | None = None
+    ) -> Frames:
         """Fetch the KV blocks and checkpoints that `headers` name, each from its nearest source, in order.
 
         The read-ahead buffer is nearest, then this worker's offloaded copies, then other workers and KV
-        stores.
+        stores. The frames go to the pages of `loader`, or without one to the caller.
         """
 
         async def read_early(headers: Sequence[FrameHeader]) -> Frames:
             for header in headers:
                 yield header, prefix.early[header]
 
-        early, own = (
-            KVSource("memory", read_early, distance=-1),
-            KVSource("this worker's tiers", self._tiers.stream),
-        )
-        named = KVSource(prefix.address, partial(self._fetcher.read, prefix.address), distance=1)
-        sources = await self._fetcher.locate(headers, prefix.members)
+        def local(read: Reader) -> Reader:
+            return partial(loader.copy_from, read) if loader else read
+
+        read_peer = loader.fetch if loader else self._fetcher.read
+        early = KVSource("memory", local(read_early), distance=-1)
+        own = KVSource("this worker's tiers", local(self._tiers.stream))
+        named = KVSource(prefix.address, partial(read_peer, prefix.address), distance=1)
+        sources = await self._fetcher.locate(headers, prefix.members, partial(read_peer, is_copy=False))
         for header, found in zip(headers, sources, strict=True):
             has_it = {early: header in prefix.early, own: self._tiers.has(header.name), named: prefix.address}
             found += [source for source in has_it if has_it[source]]

@@ -5,48 +5,48 @@ arrived intact are kept and a warning is logged. The receiver then looks for the
 caches, and the engine recomputes the rest. Later requests may still use the same sender.
 """
 
-import contextlib
 import logging
 import time
-from functools import partial
+from collections.abc import Callable, Sequence
 
 import grpc
 
-from daybreak.v1 import kvstore_pb2 as pb
-from daybreak.v1.kvstore_pb2_grpc import KvStoreStub
 from daybreak.v1.sequence_pb2 import SequenceUpdate
 from daybreak_core.mesh.node import Node
 from daybreak_core.telemetry.metrics import duration_histogram
 from daybreak_core.telemetry.tracing import mark_failed
-from daybreak_engine.scheduler.request import KVTail, Request, RequestStatus
-from daybreak_engine.worker.engine_loop import EngineLoop, RequestHandle
-from daybreak_engine.worker.kv_transfer.peers import PREEMPTED, block_header, tail_headers
+from daybreak_engine.engine import EngineCore
+from daybreak_engine.worker.engine_loop import RequestHandle
+from daybreak_engine.worker.kv_transfer.page_loader import PageLoader
+from daybreak_engine.worker.kv_transfer.peers import block_header, tail_headers
 from daybreak_engine.worker.kv_transfer.prefix_lookup import ExternalPrefix, PrefixFetcher
-from kvstore import wire
-from kvstore.fetch import TRANSFER_ERRORS, Fetcher, describe
-from kvstore.frame import FrameError, FrameHeader, FrameKind, Payload
-from kvstore.wire import FrameAssembler
+from daybreak_engine.worker.kv_transfer.watcher import TransferWatcher, WatchedTransfer
+from kvstore.fetch import Fetcher
+from kvstore.frame import HEADER_BYTES, Frame, FrameError, FrameHeader, FrameKind
 
 logger = logging.getLogger(__name__)
 
-# The most received bytes that may wait for the engine thread. Beyond that, reading the stream pauses.
-WINDOW_BYTES = 64 << 20
+# How long a transfer waits for its next message. It is more patient than a prefix fetch, because the gateway
+# chose it over computing the prompt here, and many transfers may share a slow link.
+TRANSFER_SILENCE_SECONDS = 60.0
 
 
 class KVReceiver:
     """Fills requests' pages with KV from a prefill worker, or with a prefix that is cached elsewhere."""
 
     def __init__(
-        self, node: Node, engine_loop: EngineLoop, fetcher: Fetcher, prefix_fetcher: PrefixFetcher
+        self,
+        node: Node,
+        engine: EngineCore,
+        new_loader: Callable[[RequestHandle], PageLoader],
+        watcher: TransferWatcher,
+        fetcher: Fetcher,
+        prefix_fetcher: PrefixFetcher,
     ) -> None:
         self.prefix_wait = duration_histogram()
-        self._node = node
-        self._engine_loop = engine_loop
-        self._engine = engine_loop.engine
-        self._runner = engine_loop.engine.runner
-        self._fetcher = fetcher
-        self._prefix_fetcher = prefix_fetcher
-        self._unflushed = 0
+        self._node, self._runner, self._kv_cache = node, engine.runner, engine.kv_cache_manager
+        self._new_loader, self._watcher = new_loader, watcher
+        self._fetcher, self._prefix_fetcher = fetcher, prefix_fetcher
 
     async def start(self, handle: RequestHandle, source: str) -> SequenceUpdate | None:
         """Load whatever KV other workers and caches have for a request, and add the request to the engine.
@@ -56,29 +56,21 @@ class KVReceiver:
         it sampled. If that update has a finish reason, the output is complete and the request does not run
         here. Without a successful transfer, fetch the longest cached prefix, and return None.
         """
-        request, name, avoid = handle.request, handle.message.id, list(handle.message.avoid)
-        while source and await self._await_transfer(name, source):
-            request.cached_tokens = 0  # Blocks left by a failed transfer do not count as a prefix cache hit.
-            await self._reserve(handle)
-            with self._node.tracing.span("transfer", {"daybreak.source": source}) as span:
-                span.set_attribute("daybreak.blocks", len(request.key_chain.keys) - request.num_full_blocks)
-                if sender_update := await self._pull(request, name, source):
-                    return sender_update
-                mark_failed(span, "incomplete")
-            if request.status is RequestStatus.LOADING_KV:
-                break
-        if source and self._is_unreachable(source):
-            avoid.append(source)  # Asking it again would cost another timeout.
-        if prefix := await self._prefix_fetcher.find(request, avoid, request.max_hit_blocks):
-            has_state_checkpoint = await self._load(handle, prefix)
-            if self._runner.num_slots and not has_state_checkpoint:
-                await self._fall_back(handle, prefix, avoid)
-        begin = (
-            self._engine.transfers.end_load
-            if request.status is RequestStatus.LOADING_KV
-            else self._engine.add
-        )
-        self._engine_loop.submit(partial(begin, request))
+        with self._new_loader(handle) as loader:
+            if source:
+                try:
+                    with self._watcher.watch(source, handle.message.id) as transfer:
+                        return await self._take_over(loader, transfer, source)
+                except FrameError as error:
+                    logger.warning(
+                        "A KV transfer from %s failed: %s. The rest is computed here.", source, error
+                    )
+                    await loader.flush()
+            if handle.request.max_hit_blocks:
+                # Asking an unreachable source again would cost another timeout.
+                lost = [source] if source and self._is_unreachable(source) else []
+                await self._load_longest_prefix(loader, [*handle.message.avoid, *lost])
+            loader.compute_rest()
         return None
 
     async def prefetch(self, handle: RequestHandle, source: str) -> None:
@@ -88,141 +80,118 @@ class KVReceiver:
         run. Copying stops without an error at the first block that cannot be fetched.
         """
         if blocks := len(handle.request.key_chain.keys):
-            await self._load(handle, ExternalPrefix(blocks, address=source))
+            with self._new_loader(handle) as loader:
+                await self._load(loader, ExternalPrefix(blocks, address=source))
 
-    async def _load(self, handle: RequestHandle, prefix: ExternalPrefix) -> bool:
+    async def _take_over(self, loader: PageLoader, transfer: WatchedTransfer, source: str) -> SequenceUpdate:
+        """Receive a request's KV from the worker at `source`, and return that worker's update.
+
+        The request holds pages here only while it has pages there. Raise FrameError if the transfer fails.
+        """
+        request = loader.request
+        while True:
+            state = await transfer.until(lambda state: state.is_scheduled)
+            if state.error:
+                raise FrameError(state.error)
+            request.cached_tokens = 0  # Blocks left by a failed transfer do not count as a prefix cache hit.
+            if state.update.finish_reason:
+                return state.update
+            await loader.reserve()
+            with self._node.tracing.span("transfer", {"daybreak.source": source}) as span:
+                span.set_attribute("daybreak.blocks", len(request.key_chain.keys) - loader.blocks)
+                update, start = None, time.monotonic()
+                try:
+                    if update := await self._receive(loader, transfer, source):
+                        transfer.seconds_with_pages = time.monotonic() - start
+                        return update
+                finally:
+                    if update is None:
+                        mark_failed(span, "incomplete")
+            loader.unload()  # The request that preempted this one there may need these pages here.
+
+    async def _receive(
+        self, loader: PageLoader, transfer: WatchedTransfer, source: str
+    ) -> SequenceUpdate | None:
+        """Fetch a request's blocks as the sender computes them, then its tail, and let the engine decode.
+
+        Return the sender's update, or None if the sender has preempted the request. If the update has a
+        finish reason, decoding does not start.
+        """
+        request, keys, seen = loader.request, loader.request.key_chain.keys, loader.blocks
+
+        async def fetch(blocks: int, tail: Sequence[FrameHeader] = ()) -> bool:
+            headers = [*(block_header(self._runner, key) for key in keys[loader.blocks : blocks]), *tail]
+            if not headers:
+                return True
+            with transfer.renewing():
+                others = await loader.commit(loader.fetch(source, headers, True, TRANSFER_SILENCE_SECONDS))
+            return loader.blocks >= blocks and len(others) == len(tail)
+
+        while True:
+            state = await transfer.until(lambda state: not state.is_scheduled or state.blocks > seen)
+            if transfer.is_final:
+                break
+            if not state.is_scheduled:
+                return None
+            # A miss here means that the request was preempted, which the next report will say.
+            await fetch(seen := state.blocks)
+        if state.error:
+            raise FrameError(state.error)
+        if not state.update.finish_reason:
+            tail = tail_headers(self._runner, request, request.num_tokens, loader.handle.message.id)
+            if not await fetch(len(keys), () if state.tail else tail) or len(state.update.token_ids) != 1:
+                raise FrameError("that worker no longer has all of the request's KV")
+            if state.tail:
+                await loader.write(frames := _parse_frames(tail, state.tail))
+                self._fetcher.count(source, sum(len(payload) for _, payload in frames))
+            loader.finish(state.update.token_ids[0])
+        return state.update
+
+    async def _load_longest_prefix(self, loader: PageLoader, avoid: list[str]) -> None:
+        """Load the longest prefix that is cached elsewhere, from services whose address is not in `avoid`.
+
+        A recurrent model can resume only from a checkpoint. If the one at the prefix's end does not arrive,
+        an earlier one is looked for, because the blocks that did arrive are useless without.
+        """
+        request, find = loader.request, self._prefix_fetcher.find
+        if not (prefix := await find(request, avoid, request.max_hit_blocks)):
+            return
+        if await self._load(loader, prefix) or not self._runner.num_slots:
+            return
+        await loader.flush()
+        avoid += [member.address for member in prefix.members if self._is_unreachable(member.address)]
+        if earlier := await find(request, avoid, min(loader.blocks, prefix.blocks - 1)):
+            await self._load(loader, earlier)
+
+    async def _load(self, loader: PageLoader, prefix: ExternalPrefix) -> bool:
         """Wait until the request has its pages, and fetch the KV blocks of `prefix` into them.
 
         Return whether the checkpoint of recurrent state at the end of `prefix` has arrived or was already
         cached. The result matters only in a recurrent model.
         """
-        request, kind = handle.request, FrameKind.BLOCK
-        with self._prefix_fetcher.reading_ahead(request, prefix) as reading:
-            if request.status is not RequestStatus.LOADING_KV:
-                await self._reserve(handle)
+        last_key = loader.request.key_chain.keys[prefix.blocks - 1]
+        with self._prefix_fetcher.reading_ahead(loader.request, prefix) as reading:
+            if not loader.has_pages:
+                await loader.reserve()
             reading.cancel()
             start = time.monotonic()
-            with self._node.tracing.span(
-                "fetch prefix", {"daybreak.blocks": prefix.blocks - request.num_full_blocks}
-            ):
-                async with contextlib.aclosing(self._prefix_fetcher.frames(request, prefix)) as frames:
-                    async for header, payload in frames:
-                        await self._write_frame(request, header, payload)
-                        kind = header.kind
+            with self._node.tracing.span("fetch prefix", {"daybreak.blocks": prefix.blocks - loader.blocks}):
+                has_arrived = bool(await loader.commit(self._prefix_fetcher.frames(loader, prefix)))
             self.prefix_wait.observe(time.monotonic() - start)
-        return kind is FrameKind.STATE_CHECKPOINT or self._engine.kv_cache_manager.has(
-            FrameKind.STATE_CHECKPOINT, request.key_chain.keys[prefix.blocks - 1]
-        )
-
-    async def _fall_back(self, handle: RequestHandle, prefix: ExternalPrefix, avoid: list[str]) -> None:
-        """Load an earlier recurrent state checkpoint, because the one at the end of `prefix` did not arrive.
-
-        A recurrent model can resume only from a checkpoint, so the KV blocks that did arrive are useless
-        without one. Nothing is loaded if no earlier checkpoint is found. Services whose address is in `avoid`
-        are not asked.
-        """
-        request = handle.request
-        await self._engine_loop.flush()
-        avoid = avoid + [member.address for member in prefix.members if self._is_unreachable(member.address)]
-        if earlier := await self._prefix_fetcher.find(
-            request, avoid, min(request.num_full_blocks, prefix.blocks - 1)
-        ):
-            await self._load(handle, earlier)
+        if has_arrived:
+            loader.commit_state_checkpoint(last_key)
+        return has_arrived or self._kv_cache.has(FrameKind.STATE_CHECKPOINT, last_key)
 
     def _is_unreachable(self, address: str) -> bool:
         return self._node.channels.get(address).get_state() != grpc.ChannelConnectivity.READY
 
-    async def _reserve(self, handle: RequestHandle) -> None:
-        """Queue the request in the engine, and wait until it has pages into which its KV can be loaded."""
-        # Queue time starts here. Until now the request waited for other workers.
-        handle.queued_at = time.monotonic()
-        self._engine_loop.submit(partial(self._engine.add, handle.request, load_kv=True))
-        await handle.until(lambda: handle.request.status is RequestStatus.LOADING_KV)
 
-    async def _await_transfer(self, name: str, source: str) -> bool:
-        """Wait until the worker at `source` has scheduled the request with the id `name`, and return True.
-
-        Return False if the call fails, for example because that worker is down or has dropped the request.
-        """
-        rpc_request = pb.AwaitTransferRequest(id=name, fingerprint=self._runner.fingerprint)
-        try:
-            await KvStoreStub(self._node.channels.get(source)).AwaitTransfer(rpc_request)
-        except grpc.aio.AioRpcError as error:
-            _report(source, error)
-            return False
-        return True
-
-    async def _pull(self, request: Request, name: str, source: str) -> SequenceUpdate | None:
-        """Stream the request's KV from `source` into its pages, and let the engine start decoding.
-
-        `name` is the request's id on the sending worker. Return the sender's update, which has the token that
-        it sampled. If the update has a finish reason, decoding does not start. Return None if the transfer
-        failed or the sender preempted the request. After a preemption, the request's pages here are freed
-        too.
-        """
-        known = request.num_full_blocks
-        tail_parts = tail_headers(self._runner, request, request.num_tokens)
-        assembler = FrameAssembler(
-            [*(block_header(self._runner, k) for k in request.key_chain.keys[known:]), *tail_parts]
-        )
-        tail: list[Payload] = []
-        sender_update = SequenceUpdate()
-        transport = self._fetcher.transport
-        rpc_request = pb.PullRequest(
-            id=name,
-            fingerprint=self._runner.fingerprint,
-            known_blocks=known,
-            transport=transport.preferred_for(source),
-        )
-        call = wire.call(self._node.channels.get(source), rpc_request)
-        try:
-            async for encoded in call:
-                message, data = wire.decode(encoded)
-                for header, payload in assembler.feed(await transport.receive(source, message, data)):
-                    self._fetcher.count(source, len(payload))
-                    if header in tail_parts:
-                        tail.append(payload)
-                    else:
-                        await self._write_frame(request, header, payload)
-                sender_update = message.update
-            if not sender_update.finish_reason:
-                if not assembler.complete or len(sender_update.token_ids) != 1:
-                    raise FrameError("the stream ended early")
-                self._engine_loop.submit(
-                    partial(
-                        self._engine.transfers.finish_transfer,
-                        request,
-                        KVTail(*tail),
-                        sender_update.token_ids[0],
-                    )
-                )
-            return sender_update
-        except TRANSFER_ERRORS as error:
-            if isinstance(error, grpc.aio.AioRpcError) and error.code() == PREEMPTED:
-                self._engine_loop.submit(partial(self._engine.transfers.unload, request))
-            else:
-                _report(source, error)
-        finally:
-            call.cancel()
-        await self._engine_loop.flush()  # So that `num_full_blocks` counts every block that did arrive.
-        return None
-
-    async def _write_frame(self, request: Request, header: FrameHeader, payload: Payload) -> None:
-        """Queue a received KV block or state checkpoint for the engine thread to write into the KV cache.
-
-        If more than WINDOW_BYTES are queued, wait until the engine thread has written them.
-        """
-        if header.kind is FrameKind.BLOCK:
-            self._engine_loop.submit(partial(self._engine.transfers.load_block, request, payload))
-        else:
-            self._engine_loop.submit(
-                partial(self._engine.transfers.load_state_checkpoint, request, header.key, payload)
-            )
-        self._unflushed += len(payload)
-        if self._unflushed > WINDOW_BYTES:
-            await self._engine_loop.flush()
-            self._unflushed = 0
-
-
-def _report(address: str, fault: Exception) -> None:
-    logger.warning("A KV transfer from %s failed: %s. The rest is computed here.", address, describe(fault))
+def _parse_frames(headers: Sequence[FrameHeader], encoded: Sequence[bytes]) -> list[Frame]:
+    """Return the frames in `encoded`, or raise FrameError unless they are those of `headers`, and intact."""
+    if len(encoded) != len(headers):
+        raise FrameError("the tail has other frames than expected")
+    frames: list[Frame] = []
+    for header, data in zip(headers, encoded, strict=True):
+        header.check(data[:HEADER_BYTES], payload := memoryview(data)[HEADER_BYTES:])
+        frames.append((header, payload))
+    return frames

@@ -1,56 +1,83 @@
-"""Implements the sending end of KV transfer: serve requests' KV and cached blocks to other services.
+"""Implements the sending end of KV transfer: report on held requests, and serve KV to other services.
 
 After prefill, a request keeps its KV pages and recurrent state for a limited time, called its lease, so that
-the decode worker can pull them. The lease ends when `Pull` ends in any way other than a preemption, when the
-request's own RPC is cancelled, or LEASE_SECONDS after the first token or the last message pulled. The blocks
-stay cached afterwards, so a late decode worker can still fetch them as a prefix.
-
-Blocks are read outside the engine thread, so a transfer never waits for a step.
+the decode worker can fetch them. The lease ends when that worker releases it or its `Watch` stream ends, when
+the gateway cancels the request, or LEASE_SECONDS after the first token or the last renewal. The blocks stay
+cached afterwards, so a late decode worker can still fetch them as a prefix.
 """
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterable, Iterator
-
-import grpc
+from collections.abc import Iterator
+from functools import partial
 
 from daybreak.v1 import kvstore_pb2 as pb
 from daybreak.v1.sequence_pb2 import SequenceUpdate
 from daybreak_core.errors import RequestError
-from daybreak_core.mesh.rpc import abort
+from daybreak_core.tasks import discard
 from daybreak_core.telemetry.metrics import duration_histogram
-from daybreak_engine.engine import EngineCore
+from daybreak_engine.kv_agent.agent import KVAgent
+from daybreak_engine.kv_agent.group import AgentGroup
+from daybreak_engine.kv_agent.servicer import KVCacheServicer
 from daybreak_engine.scheduler.request import RequestStatus
+from daybreak_engine.scheduler.step import Runner
 from daybreak_engine.worker.engine_loop import RequestHandle
-from daybreak_engine.worker.kv_transfer.peers import (
-    FINGERPRINT_MISMATCH,
-    PREEMPTED,
-    FingerprintCheck,
-    block_header,
-    tail_headers,
-)
-from kvstore import wire
-from kvstore.frame import Frame, FrameHeader
-from kvstore.servicer import KVSourceServicer, Lease, RpcContext, read_until_miss
+from daybreak_engine.worker.kv_transfer.directory import Directory
+from daybreak_engine.worker.kv_transfer.peers import FINGERPRINT_MISMATCH, FingerprintCheck, tail_headers
+from kvstore.frame import FrameHeader, FrameKind
+from kvstore.servicer import Lease, RpcContext
 from kvstore.tiers import Tiers
 from kvstore.transport import Transport
 
 LEASE_SECONDS = 60.0
-# How long `AwaitTransfer` waits for its `Prefill` call, which the gateway started at the same time. After
-# that, decode computes the prompt itself.
+# How long a watched transfer may take to arrive from the gateway, which started both ends at the same time.
+# After that, decode computes the prompt itself.
 ARRIVAL_TIMEOUT_SECONDS = 5.0
+# A `WatchResponse` takes no more transfers once its tails have this many bytes.
+_REPORT_BYTES = 1 << 20
+# A request that is itself loading a prefix will have to queue again.
+_UNSCHEDULED = RequestStatus.NEW, RequestStatus.WAITING, RequestStatus.LOADING_KV
+
+
+class _Watch:
+    """Holds the state of one `Watch` call: the ids that it follows, and those with news for it."""
+
+    def __init__(self) -> None:
+        # The last (is_scheduled, blocks) that was reported for each id, until its final state has been sent.
+        self.reported: dict[str, tuple[bool, int]] = {}
+        self.changed: dict[str, None] = {}
+        self.errors: dict[str, str] = {}
+        self.wake = asyncio.Event()
+        self.accepts_tails = False
+        self.is_closed = False
+
+    def note(self, name: str) -> None:
+        if name in self.reported:
+            self.changed[name] = None
+            self.wake.set()
+
+    def fail(self, name: str, error: str) -> None:
+        if name in self.reported:
+            self.errors[name] = error
+            self.note(name)
+
+    def close(self) -> None:
+        self.is_closed = True
+        self.wake.set()
 
 
 class PendingTransfer:
-    """Tracks a request whose KV another worker is expected to pull."""
+    """Tracks a request whose KV another worker is expected to fetch."""
 
-    def __init__(self, handle: RequestHandle) -> None:
+    def __init__(self, name: str, handle: RequestHandle, runner: Runner, directory: Directory) -> None:
         self.lease = Lease(LEASE_SECONDS)
-        self.handle = handle
+        self.request = handle.request
         self.progress = SequenceUpdate()  # All the request's updates so far, merged into one.
+        self.tail: list[FrameHeader] = []
         self.updated_at = 0.0
         self.withdrawn = False
+        self._name, self._handle, self._runner, self._directory = name, handle, runner, directory
 
     @property
     def has_token(self) -> bool:
@@ -58,198 +85,180 @@ class PendingTransfer:
         return bool(self.progress.token_ids or self.progress.finish_reason)
 
     def record(self, update: SequenceUpdate) -> None:
-        """Merge an engine update into `self.progress`, and wake the RPCs that are waiting to send the KV.
+        """Merge an engine update into `self.progress`, and have it reported to the receiver.
 
-        Once the request has sampled its token, this also starts the lease: the time limit within which the
-        receiver must pull the KV.
+        Once the request has sampled its token, this also lists its tail, and starts the lease: the time limit
+        within which the receiver must fetch the KV.
         """
         logprobs_offset = self.progress.prompt_logprobs_offset or update.prompt_logprobs_offset
         self.progress.MergeFrom(update)
         self.progress.prompt_logprobs_offset = logprobs_offset
         self.updated_at = time.monotonic()
-        if self.has_token:
+        if update.token_ids and not update.finish_reason:
+            self.tail = tail_headers(
+                self._runner, self.request, self.progress.num_computed_tokens, self._name
+            )
+            self._directory.add_tail(self.request, self.tail)
             self.lease.renew()
-        self.handle.notify()
+        self._handle.on_change()
 
 
-class KVSender(KVSourceServicer):
+class KVSender(KVCacheServicer):
     """Implements the gRPC service through which other services read this worker's KV.
 
-    They can pull a request's KV after prefill or for a migration, or fetch cached blocks from the KV cache
+    They can take over a request after prefill or in a migration, or fetch cached blocks from the KV cache
     and its offload tiers (host memory and disk).
-
-    `pools_are_memory` says that the KV cache is in this process's host memory, so the event loop can copy
-    from it without a thread.
     """
 
     def __init__(
         self,
-        engine: EngineCore,
+        runner: Runner,
+        agent: KVAgent | AgentGroup,
+        directory: Directory,
         tiers: Tiers,
         transport: Transport,
         fingerprint_check: FingerprintCheck,
-        pools_are_memory: bool,
     ) -> None:
-        super().__init__(transport, self._read_any_tier, self._has_in_memory)
-        # Measures from when the token is sampled and the receiver has pages, until all is sent. The earlier
-        # part of a transfer overlaps with prefill.
+        sizes = {
+            FrameKind.BLOCK: runner.block_bytes,
+            FrameKind.STATE_CHECKPOINT: runner.state_checkpoint_bytes,
+        }
+        super().__init__(transport, agent, directory.locate, sizes, tiers)
+        # Measures from when the token is sampled and the receiver has pages, until all has arrived. The
+        # earlier part of a transfer overlaps with prefill.
         self.transfer_wait = duration_histogram()
-        self._pools_are_memory = pools_are_memory
-        self._tiers = tiers
-        self._reader = engine.transfers
-        self._kv_cache = engine.kv_cache_manager
-        self._runner = engine.runner
-        self._fingerprint_check = fingerprint_check
+        self._runner, self._directory, self._fingerprint_check = runner, directory, fingerprint_check
         self._transfers: dict[str, PendingTransfer] = {}
-        self._arrival = asyncio.Event()
+        self._watches: set[_Watch] = set()
+        self._watch_of: dict[str, _Watch] = {}  # By the id of each transfer that is not yet released.
+        self._arrival_timers: dict[str, asyncio.TimerHandle] = {}
 
     @contextlib.contextmanager
     def hold_for_transfer(self, name: str, handle: RequestHandle) -> Iterator[PendingTransfer]:
-        """Let another worker pull the request's KV under the id `name`, until the context exits.
+        """Let another worker take the request's KV under the id `name`, until the context exits.
 
         Raise RequestError if `name` is in use. It stays in use for ARRIVAL_TIMEOUT_SECONDS after the exit.
         """
         if name in self._transfers:
             raise RequestError(f"The KV transfer id {name!r} is in use. Give each attempt its own.")
-        self._transfers[name] = transfer = PendingTransfer(handle)
-        self._arrival.set()
-        self._arrival = asyncio.Event()
+        self._transfers[name] = transfer = PendingTransfer(name, handle, self._runner, self._directory)
+        handle.on_change = partial(self._note, name)
+        if timer := self._arrival_timers.pop(name, None):
+            timer.cancel()
         try:
             yield transfer
         finally:
             transfer.lease.end()
             transfer.withdrawn = True
-            handle.notify()
+            self._directory.remove_tail(transfer.tail)
+            self._note(name)
             # Keep the entry for a while, so that a late peer learns the outcome instead of waiting for it.
             asyncio.get_running_loop().call_later(ARRIVAL_TIMEOUT_SECONDS, self._transfers.pop, name)
 
-    async def AwaitTransfer(
-        self, message: pb.AwaitTransferRequest, context: RpcContext
-    ) -> pb.AwaitTransferResponse:
-        """Respond once this worker has scheduled the request that `message` names.
+    def close_watches(self) -> None:
+        """End all `Watch` calls, which would otherwise delay the shutdown of a worker that has drained."""
+        for watch in self._watches:
+            watch.close()
 
-        The receiving worker waits for the response before it allocates pages and calls `Pull`. The call fails
-        with NOT_FOUND if the request does not arrive within ARRIVAL_TIMEOUT_SECONDS or is dropped, and with
-        FAILED_PRECONDITION if the caller's model fingerprint differs.
+    async def Watch(self, requests: object, context: RpcContext) -> None:
+        """Report to one receiving worker on the transfers that it names, until the call ends.
+
+        Changes that pile up while a message is being written go into one, with each transfer's latest state.
         """
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(ARRIVAL_TIMEOUT_SECONDS):
-                while message.id not in self._transfers:
-                    await self._arrival.wait()
-        transfer = await self._find(message, context)
-        request = transfer.handle.request
-        await transfer.handle.until(
-            lambda: request.status is RequestStatus.RUNNING or transfer.has_token or transfer.withdrawn
-        )
-        await self._check_live(transfer, context)
-        return pb.AwaitTransferResponse()
-
-    async def Pull(self, message: pb.PullRequest, context: RpcContext) -> None:
-        """Stream a request's KV to the calling worker, then let this worker free the request's pages.
-
-        If the request is preempted during the stream, the call fails with the status PREEMPTED, and the
-        request stays available for another `Pull`.
-        """
-        transfer = await self._find(message, context)
-        preempted = False
+        self._watches.add(watch := _Watch())
+        reading = asyncio.create_task(self._read_requests(watch, context))
+        reading.add_done_callback(lambda _: watch.close())
         try:
-            preempted = not await self._stream_state(transfer, message, context)
+            while watch.changed or not watch.is_closed:
+                if not watch.changed:
+                    watch.wake.clear()
+                    await watch.wake.wait()
+                elif (response := await self._report(watch)).transfers:
+                    await context.write(response)
         finally:
-            if not preempted:
+            discard(reading)
+            self._watches.remove(watch)
+            for name in [name for name, owner in self._watch_of.items() if owner is watch]:
+                self._release(watch, name)
+
+    async def _read_requests(self, watch: _Watch, context: RpcContext) -> None:
+        while isinstance(request := await context.read(), pb.WatchRequest):
+            watch.accepts_tails = request.accepts_tails
+            is_alike = self._fingerprint_check.allows(request.fingerprint, context.peer())
+            for name in request.ids:
+                self._follow(watch, name)
+                if not is_alike:
+                    watch.fail(name, FINGERPRINT_MISMATCH)
+            for ended in request.released:
+                if ended.seconds_with_pages and (transfer := self._transfers.get(ended.id)):
+                    since_token = time.monotonic() - transfer.updated_at
+                    self.transfer_wait.observe(min(since_token, ended.seconds_with_pages))
+                self._release(watch, ended.id)
+
+    def _follow(self, watch: _Watch, name: str) -> None:
+        """Start reporting the transfer `name` to `watch`. If it is reported already, only renew its lease."""
+        transfer, earlier = self._transfers.get(name), self._watch_of.get(name)
+        if transfer and transfer.has_token:
+            transfer.lease.renew()
+        if earlier is watch:
+            return
+        if earlier:
+            earlier.fail(name, "another worker has asked for the request")
+        self._watch_of[name], watch.reported[name] = watch, (False, 0)
+        if transfer:
+            watch.note(name)
+        elif name not in self._arrival_timers:
+            loop = asyncio.get_running_loop()
+            self._arrival_timers[name] = loop.call_later(ARRIVAL_TIMEOUT_SECONDS, self._give_up, name)
+
+    def _give_up(self, name: str) -> None:
+        del self._arrival_timers[name]
+        if watch := self._watch_of.get(name):
+            watch.fail(name, "the request never came, or its lease has ended")
+
+    def _release(self, watch: _Watch, name: str) -> None:
+        if self._watch_of.get(name) is watch:
+            del self._watch_of[name]
+            if transfer := self._transfers.get(name):
                 transfer.lease.end()
-        # The caller must free its pages, because the request that preempted this one may need them.
-        if preempted:
-            await abort(context, PREEMPTED, "the request was preempted")
+        for each in (watch.reported, watch.changed, watch.errors):
+            each.pop(name, None)
 
-    async def _stream_state(
-        self, transfer: PendingTransfer, message: pb.PullRequest, context: RpcContext
-    ) -> bool:
-        """Stream a request's KV to the caller, and return False if the request is preempted before the end.
+    def _note(self, name: str) -> None:
+        if watch := self._watch_of.get(name):
+            watch.note(name)
 
-        Full blocks after the caller's `known_blocks` are sent as they are computed. Then come the partial
-        block and the recurrent state, and last an update with the sampled token. If the request finishes on
-        this worker, the remaining KV is skipped and only the update is sent.
-        """
-        request, sent, start = transfer.handle.request, max(message.known_blocks, 0), time.monotonic()
+    async def _report(self, watch: _Watch) -> pb.WatchResponse:
+        """Take the transfers that have news for `watch`, and return their states."""
+        response, size = pb.WatchResponse(), 0
+        while watch.changed and size < _REPORT_BYTES:
+            del watch.changed[name := next(iter(watch.changed))]
+            transfer, error = self._transfers.get(name), watch.errors.pop(name, "")
+            if error or transfer is None or (transfer.withdrawn and not transfer.progress.finish_reason):
+                del watch.reported[name]
+                response.transfers.add(
+                    id=name, error=error or "the request was dropped, or its lease has ended"
+                )
+            elif transfer.has_token:
+                del watch.reported[name]
+                tail = await self._small_tail(transfer) if watch.accepts_tails else []
+                response.transfers.add(id=name, is_scheduled=True, update=transfer.progress, tail=tail)
+                size += sum(map(len, tail))
+            else:
+                request = transfer.request
+                is_scheduled = request.status not in _UNSCHEDULED
+                state = is_scheduled, request.num_full_blocks if is_scheduled else 0
+                if state != watch.reported[name]:
+                    watch.reported[name] = state
+                    response.transfers.add(id=name, is_scheduled=is_scheduled, blocks=state[1])
+        return response
 
-        def renew() -> None:
-            if transfer.has_token:
-                transfer.lease.renew()
-
-        def has_update() -> bool:
-            return (
-                request.num_full_blocks > sent
-                or request.status is RequestStatus.WAITING
-                or transfer.has_token
-                or transfer.withdrawn
-            )
-
-        while True:
-            await transfer.handle.until(has_update)
-            if transfer.progress.finish_reason:
-                break
-            await self._check_live(transfer, context)
-            if request.status is RequestStatus.WAITING:
-                return False
-            is_last = transfer.has_token
-            headers = [
-                block_header(self._runner, key)
-                for key in request.key_chain.keys[sent : request.num_full_blocks]
-            ]
-            sent += len(headers)
-            # If a block has been evicted, the caller notices, because the next frame is not the expected one.
-            frames = self._cached(headers, transfer if is_last else None)
-            await self._send(frames, self._pools_are_memory, message.transport, context, renew)
-            if is_last:
-                break
-        await context.write(wire.encode(pb.PullResponse(update=transfer.progress)))
-        self.transfer_wait.observe(time.monotonic() - max(start, transfer.updated_at))
-        return True
-
-    def _has_in_memory(self, header: FrameHeader) -> bool:
-        return (
-            self._pools_are_memory
-            if self._kv_cache.has(header.kind, header.key)
-            else self._tiers.is_in_memory(header)
-        )
-
-    def _read_any_tier(self, header: FrameHeader, is_hit: bool) -> bytes | None:
-        payload = self._reader.read(header.kind, header.key)
-        return self._tiers.read(header, is_hit) if payload is None else payload
-
-    def _cached(self, headers: Iterable[FrameHeader], tail_of: PendingTransfer | None) -> Iterator[Frame]:
-        """Yield (header, payload) for each cached KV block in `headers`, stopping at the first miss.
-
-        If `tail_of` is given, that request's partial block and recurrent state follow, even after a miss,
-        provided that the request is still held for transfer.
-        """
-        yield from read_until_miss(headers, self._read_any_tier, is_hit=False)
-        if tail_of and (tail := self._reader.read_tail(tail_of.handle.request)):
-            partial_block, slot = tail_headers(
-                self._runner, tail_of.handle.request, tail_of.progress.num_computed_tokens
-            )
-            yield partial_block, bytes(tail.partial_block)
-            yield slot, bytes(tail.slot)
-
-    async def _find(
-        self, message: pb.AwaitTransferRequest | pb.PullRequest, context: RpcContext
-    ) -> PendingTransfer:
-        """Return the pending KV transfer with the id in `message`.
-
-        Abort the RPC if there is no such transfer, or if the caller's model fingerprint differs from this
-        worker's. A mismatch also ends the transfer's lease, which lets this worker free the request's pages.
-        """
-        transfer = self._transfers.get(message.id)
-        if not self._fingerprint_check.allows(message.fingerprint, context.peer()):
-            if transfer:
-                transfer.lease.end()
-            await abort(context, grpc.StatusCode.FAILED_PRECONDITION, FINGERPRINT_MISMATCH)
-        if transfer is None:
-            await abort(context, grpc.StatusCode.NOT_FOUND, "the request never came, or its lease has ended")
-        return transfer
-
-    @staticmethod
-    async def _check_live(transfer: PendingTransfer, context: RpcContext) -> None:
-        """Abort the RPC with NOT_FOUND if this worker has dropped the request before it finished."""
-        if transfer.withdrawn and not transfer.progress.finish_reason:
-            await abort(context, grpc.StatusCode.NOT_FOUND, "the request was dropped, or its lease has ended")
+    async def _small_tail(self, transfer: PendingTransfer) -> list[bytes]:
+        """Return the frames of a transfer's tail if they can be read at once, and otherwise none."""
+        found = await self._locate([header.name for header in transfer.tail])
+        if not (isinstance(self._agent, KVAgent) and self._agent.is_quick([each.place for each in found], 0)):
+            return []
+        if len(payloads := await self.read_cached(transfer.tail)) < len(transfer.tail):
+            return []
+        self.bytes_sent += sum(map(len, payloads))
+        return [header.encode(data) + data for header, data in zip(transfer.tail, payloads, strict=True)]

@@ -1,5 +1,6 @@
 """Tests workers whose ranks are real processes."""
 
+import asyncio
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,9 +16,13 @@ from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.engine import EngineCore
 from daybreak_engine.executor import world
 from daybreak_engine.executor.replica import start_replicas
+from daybreak_engine.kv_agent.calls import Read, Write, Written
 from daybreak_engine.runner.model_runner import load_runner
 from daybreak_engine.scheduler.request import EngineCoreRequest
+from daybreak_engine.scheduler.runner_kv import Place
 from daybreak_engine.scheduler.step import RunnerLost
+from daybreak_engine.worker.kv_transfer.directory import Directory
+from kvstore.frame import FrameKind
 from testkit.engine import random_tokens, request_with_images
 from testkit.mesh.processes import GRANITE, Mesh, alive, daybreak, eventually
 from testkit.parallel import flags, settings_for
@@ -38,6 +43,26 @@ def replicas_of(settings, lost=lambda error: None):
 
 def engine_on(runner):
     return EngineCore(runner, max_model_len=1024, max_num_seqs=64, max_num_batched_tokens=512)
+
+
+async def agents_of(engine, settings):
+    agents = engine.runner.kv.agents(Directory(engine).locate, lambda count: None, pytest.fail)
+    await agents.serve(settings, "127.0.0.1:1")
+    return agents
+
+
+def stored(engine, settings, names):
+    """Return the named blocks and state checkpoints from the engine's cache, in the stored format."""
+
+    async def read():
+        found = await Directory(engine).locate(names)
+        assert len(found) == len(names)
+        places, after = [cached.place for cached in found], max(cached.after for cached in found)
+        if engine.runner.ranks == 1:
+            return engine.runner.kv.read(places)
+        return await (await agents_of(engine, settings)).read(Read(places, after))
+
+    return asyncio.run(read())
 
 
 def requests(tokens):
@@ -77,8 +102,8 @@ def test_kimi_gives_one_workers_tokens_and_stored_state(checkpoint, kinds):
         assert replicas[0].fingerprint == alone.runner.fingerprint
         shared = check_replies(replicas, expected, 40)
         keys = alone.prepare(requests(40)[0]).key_chain.keys
-        pairs = [[engine.transfers.read_block(key) for engine in (alone, shared)] for key in keys]
-        pairs.append([engine.transfers.read_state_checkpoint(keys[-1]) for engine in (alone, shared)])
+        names = [*map(FrameKind.BLOCK.of, keys), FrameKind.STATE_CHECKPOINT.of(keys[-1])]
+        pairs = zip(*(stored(engine, settings, names) for engine in (alone, shared)), strict=True)
         for pair in pairs:
             np.testing.assert_allclose(*(np.frombuffer(data, np.float32) for data in pair), atol=1e-4)
         assert (replicas[0].communication_seconds > 0) == (kinds != "dp2")
@@ -94,9 +119,8 @@ def test_ranks_compute_qwens_mrope_positions_and_store_one_workers_state_checkpo
         scores = [[entry.logprob for entry in each.generate([request])[0].logprobs] for each in engines]
         np.testing.assert_allclose(*scores, atol=1e-4)
         key = engines[0].prepare(request).key_chain.keys[-1]
-        state_checkpoints = (
-            np.frombuffer(each.transfers.read_state_checkpoint(key), np.float32) for each in engines
-        )
+        names = [FrameKind.STATE_CHECKPOINT.of(key)]
+        state_checkpoints = (np.frombuffer(stored(each, settings, names)[0], np.float32) for each in engines)
         np.testing.assert_allclose(*state_checkpoints, atol=1e-4)
 
 
@@ -125,12 +149,18 @@ def test_int8_blocks_move_between_parallel_sizes_with_their_scales(checkpoint, k
         engines, layer = (alone, engine_on(ranks)), ranks.block_bytes // model.architecture.num_layers
         for engine in engines:
             engine.generate([request])
-        for key in alone.prepare(request).key_chain.keys:
-            own, shared = (engine.transfers.read_block(key) for engine in engines)
+        names = list(map(FrameKind.BLOCK.of, alone.prepare(request).key_chain.keys))
+        for own, shared in zip(*(stored(engine, settings, names) for engine in engines), strict=True):
             assert own[:layer] == shared[:layer]
+
+        async def write_and_read(tokens):
+            agents, data = await agents_of(engines[1], settings), alone.runner.kv.read_block(0, 0, tokens)
+            places = [Place(FrameKind.BLOCK, 11, tokens)]
+            assert await agents.write(Write(0, places, [memoryview(data)], 0)) == Written(1)
+            assert await agents.read(Read(places, 0)) == [data]
+
         for tokens in (32, 13):
-            ranks.kv.write_block(5, 0, data := alone.runner.kv.read_block(0, 0, tokens))
-            assert ranks.kv.read_block(5, 0, tokens) == data
+            asyncio.run(write_and_read(tokens))
 
 
 @pytest.fixture(scope="module")

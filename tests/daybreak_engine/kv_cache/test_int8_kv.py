@@ -34,7 +34,7 @@ def test_a_value_is_within_half_a_step_of_its_own_token_and_head(instruction_set
     layout, rows = StateLayout((PagedState("x", 3, 42, is_key),)).in_int8(), torch.arange(33).int()
     stored = []
     for ops in (CpuBackend(2, instruction_set), Backend(CPU)):
-        pools = StatePools(layout, torch.bfloat16, 1, 0, CPU)
+        pools = StatePools(layout, torch.bfloat16, 1, 0)
         batch = ForwardBatch(
             rows[:32], rows[:32], rows[::32].clone(), rows[None, :1], rows[:1], pools.tensors
         )

@@ -60,7 +60,7 @@ def test_any_part_of_a_block_goes_through_the_file_unchanged(tmp_path, int8):
         )
     )
     layout = layout.in_int8() if int8 else layout
-    plain = StatePools(layout, torch.bfloat16, 1, 0, torch.device("cpu"))
+    plain = StatePools(layout, torch.bfloat16, 1, 0)
     mapped = MappedPools(layout, torch.bfloat16, 2, 0, tmp_path)
     for values in plain.tensors.values():
         values.random_(100)

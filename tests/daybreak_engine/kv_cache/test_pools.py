@@ -11,6 +11,8 @@ from daybreak_engine.accelerator import DeviceMemory
 from daybreak_engine.kv_cache.capacity import check_memory_settings, plan_capacity
 from daybreak_engine.kv_cache.device_pools import DevicePools
 from daybreak_engine.kv_cache.pools import StatePools, slot_bytes, token_bytes
+from daybreak_engine.scheduler.runner_kv import Place
+from kvstore.frame import FrameKind
 from testkit.engine import make_runner
 
 CPU, GIB = torch.device("cpu"), 1 << 30
@@ -30,7 +32,7 @@ LAYOUT = StateLayout(
 @pytest.mark.parametrize("page_tokens", [32, 128])
 def test_blocks_are_the_same_bytes_and_values_in_both_layouts(layout, dtype, page_tokens):
     host, device = (
-        StatePools(layout, dtype, 2, 0, CPU),
+        StatePools(layout, dtype, 2, 0),
         DevicePools(layout, dtype, 3, 0, page_tokens, CPU, None),
     )
     torch.manual_seed(0)
@@ -52,7 +54,7 @@ def test_blocks_are_the_same_bytes_and_values_in_both_layouts(layout, dtype, pag
 
 def test_state_checkpoints_are_the_same_bytes_and_values_in_both_layouts():
     dtype = torch.float16
-    host, device = StatePools(LAYOUT, dtype, 1, 3, CPU), DevicePools(LAYOUT, dtype, 1, 3, 128, CPU, None)
+    host, device = StatePools(LAYOUT, dtype, 1, 3), DevicePools(LAYOUT, dtype, 1, 3, 128, CPU, None)
     data = np.random.default_rng(0).random(slot_bytes(LAYOUT) // 4, np.float32).tobytes()
     for pools in (host, device):
         pools.write_slot(1, data)
@@ -60,6 +62,25 @@ def test_state_checkpoints_are_the_same_bytes_and_values_in_both_layouts():
         pools.clear_slot(1)
         assert [pools.read_slot(1), pools.read_slot(2)] == [bytes(len(data)), data]
     assert all(torch.equal(host.tensors[state.name], device.tensors[state.name]) for state in LAYOUT.slots)
+
+
+@pytest.mark.parametrize("layout", [LAYOUT, LAYOUT.in_int8()], ids=["float", "int8"])
+def test_a_batch_of_scattered_blocks_and_slots_is_the_same_as_its_items_and_touches_no_others(layout):
+    rng, dtype = np.random.default_rng(0), torch.bfloat16
+    host, device = StatePools(layout, dtype, 12, 4), DevicePools(layout, dtype, 3, 4, 128, CPU, None)
+    blocks = [Place(FrameKind.BLOCK, number) for number in range(12)]
+    slots = [Place(FrameKind.STATE_CHECKPOINT, number) for number in range(4)]
+    places = [blocks[9], blocks[2], blocks[3], Place(FrameKind.BLOCK, 7, 12), slots[3], slots[1], blocks[0]]
+    sizes = [p.tokens * host.token_bytes if p.kind is FrameKind.BLOCK else host.slot_bytes for p in places]
+    payloads = [rng.integers(64, size=size, dtype=np.uint8).data for size in sizes]
+    device.write(places, payloads)
+    for place, payload in zip(places, payloads, strict=True):
+        host.write([place], [payload])
+    assert device.read(places) == payloads
+    assert device.read(blocks + slots) == [host.read([place])[0] for place in blocks + slots]
+
+    device.copy_page(0, 1)
+    assert device.read(blocks) == host.read(blocks[:4] * 2 + blocks[8:])
 
 
 def pool_gib(free, **options):

@@ -6,6 +6,7 @@ import pytest
 from daybreak_core.errors import RequestError
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.engine import EngineCore, RequestOutput
+from daybreak_engine.scheduler.kv_transfers import KVLoad
 from daybreak_engine.scheduler.request import EngineCoreRequest, ImageInput, RequestStatus
 from daybreak_engine.scheduler.scheduler import AGING_STEPS
 from kvstore.keys import ImageSpan
@@ -163,25 +164,40 @@ def test_used_pages_are_preferred_to_untouched_ones():
     assert (engine.runner.pool[1:] == engine.runner.pool[-1, 0, 0]).all()
 
 
-def test_state_that_arrives_late_is_dropped():
-    engine = make_engine(pool_tokens=64)
-    gone = engine.prepare(ask(text(64)))
-    engine.add(gone, load_kv=True)
+@pytest.mark.parametrize("slots", [0, 2])
+def test_an_aborted_load_commits_nothing_and_keeps_its_memory_until_its_writes_end(slots):
+    engine = make_engine(pool_tokens=64, num_slots=slots)
+    load = KVLoad(engine.prepare(ask(text(64))))
+    engine.transfers.begin(load)
     engine.step()
-    engine.abort(gone)
-    start(engine, ask(text(40, 1)))
+    engine.abort(load.request)
+    engine.transfers.commit_blocks(load.request, 2)
+    engine.transfers.commit_state_checkpoint(load, load.request.key_chain.keys[1])
+    assert not engine.kv_cache_manager.names()
+    assert engine.kv_cache_manager.slots.available == slots // 2
+
+    engine.add(waiting := engine.prepare(ask(text(40, 1))))
     engine.step()
-    before = engine.runner.pool.copy()
-    engine.transfers.load_block(gone, bytes(engine.runner.block_bytes))
-    assert (engine.runner.pool == before).all()
+    assert (waiting.status, engine.has_work) == (RequestStatus.WAITING, False)
+    engine.transfers.unpin(load)
+    while engine.has_work:
+        engine.step()
+    assert waiting.tokens[40:].tolist() == expected_reply(text(40, 1), waiting.num_output_tokens, slots=slots)
+    assert waiting.status is RequestStatus.FINISHED
 
 
-def test_a_block_that_is_evicted_while_being_read_is_a_miss():
+def test_a_block_that_is_evicted_and_computed_again_in_its_page_has_another_stamp():
     engine = make_engine(pool_tokens=64)
-    engine.generate([ask(text(40))])
-    key = engine.prepare(ask(text(40))).key_chain.keys[0]
-    assert engine.transfers.read_block(key) == (np.arange(1, 33) * text(40)[:32]).tobytes()
-    assert engine.kv_cache_manager.pages.read(key, lambda *_: engine.generate([ask(text(60, 1))])) is None
+    pages, key = engine.kv_cache_manager.pages, engine.prepare(ask(text(40))).key_chain.keys[0]
+    seen = []
+    for _ in range(4):
+        engine.generate([ask(text(40))])
+        seen.append(pages.locate(key))
+        page, block, _ = seen[-1]
+        assert engine.runner.kv.read_block(page, block, 32) == (np.arange(1, 33) * text(40)[:32]).tobytes()
+        engine.generate([ask(text(60, 1))])
+        assert pages.locate(key) is None
+    assert len(set(seen)) == 4
 
 
 def test_a_million_tokens():

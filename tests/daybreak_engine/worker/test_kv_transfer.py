@@ -1,14 +1,19 @@
 import asyncio
 import random
+import threading
+from collections import Counter
+from types import SimpleNamespace
 
 import grpc
 import pytest
 
 import daybreak_engine.worker.kv_transfer.sender
-import kvstore.servicer
+from daybreak_engine.scheduler.kv_transfers import KVTransfers
 from daybreak_engine.worker.engine_loop import FAILED_STEPS_BEFORE_SELF_TEST
-from kvstore.wire import Piece, pack
+from daybreak_engine.worker.kv_transfer.sender import KVSender
+from kvstore.frame import FrameHeader, FrameKind
 from testkit.mesh.in_process import Gate, read, sequence, split, text
+from testkit.toy_kv import lose_writes
 from testkit.toy_runner import expected_prompt_logprobs, expected_reply
 from tests.daybreak_engine.worker.conftest import every_layout
 
@@ -31,10 +36,10 @@ async def test_decode_computes_no_prompt_position(mesh, layout):
     assert dict(receiver.kv_bytes_from) == {sender.address: state_bytes}
 
 
-@pytest.mark.parametrize("writer", ["write_block", "write_slot"])
-async def test_state_that_is_left_out_would_be_noticed(mesh, writer):
+@pytest.mark.parametrize("kind", [FrameKind.BLOCK, FrameKind.STATE_CHECKPOINT])
+async def test_state_that_is_left_out_would_be_noticed(mesh, kind):
     prefill, decode = await mesh.pair(num_slots=4)
-    setattr(decode.runner.kv, writer, lambda *_: None)
+    lose_writes(decode.runner.kv, kind)
     assert (await split(prefill, decode, sequence(text(70)))).tokens != expected_reply(
         text(70), 4, slots=True
     )
@@ -81,6 +86,134 @@ async def test_frames_larger_than_a_grpc_message(mesh):
     assert (await decode.status()).prefilled_tokens == 0
 
 
+def watch_writes(runner, before=lambda: None):
+    """Make the toy's KV cache slow, like a device's. Return a list of each write's thread and frame count."""
+    writes, write = [], runner.kv.write
+
+    def watched(places, payloads):
+        before()
+        write(places, payloads)
+        writes.append((threading.current_thread().name.partition("_")[0], len(places)))
+
+    runner.kv.is_host_memory, runner.kv.write = False, watched
+    return writes
+
+
+async def test_blocks_are_written_in_batches_beside_a_step_and_committed_together(mesh, monkeypatch):
+    commits, commit = [], KVTransfers.commit_blocks
+    monkeypatch.setattr(KVTransfers, "commit_blocks", lambda *call: commits.append(call[2]) or commit(*call))
+    prefill, decode = await mesh.pair(budget=4096, width=1024)  # A batch is 32 blocks.
+    prefill.runner.before_step = computing = Gate()
+    writes, message = watch_writes(decode.runner), sequence(text(3210))
+    calls = prefill.prefill(message), decode.decode(message, prefill)
+    await decode.shows(kv_blocks_held=101)
+    decode.runner.before_step = stepping = Gate()
+    other = decode.decode(sequence(text(5, 1)))
+    await stepping.reached()
+    computing.open()
+    await read(
+        calls[0]
+    )  # This ends when decode has released the transfer, while its engine is still blocked.
+    assert writes == [("kv", 32)] * 3 + [("kv", 4), ("kv", 1)]  # The last is the tail.
+    stepping.open()
+    assert (await read(calls[1])).tokens == expected_reply(text(3210), 4, slots=False)
+    assert set(commits) == {100}
+    await read(other)
+
+
+@pytest.mark.parametrize("slots", [0, 2])
+async def test_a_write_that_outlasts_its_request_harms_no_other(mesh, slots):
+    prefill, decode = await mesh.pair(pool_tokens=128, num_slots=slots, budget=128)
+    watch_writes(decode.runner, writing := Gate())
+    message = sequence(text(100))
+    calls = prefill.prefill(message), decode.decode(message, prefill)
+    await writing.reached()
+    for call in calls:
+        call.cancel()
+    await decode.shows(running=0, waiting=0, kv_blocks_held=4)
+    later = asyncio.create_task(read(decode.decode(sequence(text(90, 1), 30))))
+    await decode.shows(waiting=1)
+    await asyncio.sleep(0.05)
+    assert not decode.runner.steps
+    writing.open()
+    assert (await later).tokens == expected_reply(text(90, 1), 30, slots=slots)
+
+
+async def test_a_write_waits_for_the_steps_that_were_started_before_its_pages_were_reserved(mesh):
+    prefill, decode = await mesh.pair()
+    writes, step_in_flight = watch_writes(decode.runner), Gate()
+    decode.runner.kv._record_event = lambda: SimpleNamespace(synchronize=step_in_flight)
+    reply = asyncio.create_task(split(prefill, decode, sequence(text(50))))
+    await step_in_flight.reached()
+    assert not writes
+    step_in_flight.open()
+    assert (await reply).tokens == expected_reply(text(50), 4, slots=False)
+    assert writes and (await decode.status()).prefilled_tokens == 0
+
+
+async def test_blocks_that_are_replaced_while_they_are_read_are_not_sent(mesh):
+    holder, other = [await mesh.start("decode", pool_tokens=128) for _ in range(2)]
+    await read(holder.decode(sequence(text(100))))
+    await mesh.published(holder, text(100))
+    reading, copy = Gate(), holder.runner.kv.read
+    holder.runner.kv.is_host_memory, holder.runner.kv.read = False, lambda places: reading() or copy(places)
+    reply = asyncio.create_task(read(other.decode(sequence(text(100)))))
+    await reading.reached()
+    await read(holder.decode(sequence(text(50, 1))))  # This evicts the third block, and keeps the first two.
+    reading.open()
+    assert ((await reply).tokens, (await reply).cached_tokens) == (
+        expected_reply(text(100), 4, slots=False),
+        64,
+    )
+    assert (await holder.status()).kv_bytes_sent == 8 * 64
+
+
+@pytest.mark.parametrize("side", ["read", "write"])
+async def test_a_copy_that_raises_costs_a_recompute(mesh, side):
+    prefill, decode = await mesh.pair()
+    kv = (prefill if side == "read" else decode).runner.kv
+    kv.is_host_memory = False
+    setattr(kv, side, lambda *_: 1 / 0)
+    assert (await split(prefill, decode, sequence(text(100)))).tokens == expected_reply(
+        text(100), 4, slots=False
+    )
+    assert (await decode.status()).prefilled_tokens == 100
+
+
+async def test_small_transfers_make_no_call_of_their_own(mesh, monkeypatch):
+    calls = Counter()
+
+    def counted(method):
+        async def serve(*arguments):
+            calls[method.__name__] += 1
+            await method(*arguments)
+
+        return serve
+
+    for name in ("Watch", "Fetch"):
+        monkeypatch.setattr(KVSender, name, counted(getattr(KVSender, name)))
+    prefill, decode = await mesh.pair(num_slots=8)
+    replies = await asyncio.gather(*(split(prefill, decode, sequence(text(20, n))) for n in range(6)))
+    assert [reply.tokens for reply in replies] == [
+        expected_reply(text(20, n), 4, slots=True) for n in range(6)
+    ]
+    assert (calls, (await decode.status()).prefilled_tokens) == ({"Watch": 1}, 0)
+
+
+async def test_a_fetch_that_outlasts_the_lease_renews_it(mesh, monkeypatch):
+    monkeypatch.setattr(daybreak_engine.worker.kv_transfer.sender, "LEASE_SECONDS", 1)
+    monkeypatch.setattr("daybreak_engine.worker.kv_transfer.watcher.RENEW_SECONDS", 0.05)
+    prefill, decode = await mesh.pair()
+    reading, copy = Gate(), prefill.runner.kv.read
+    prefill.runner.kv.is_host_memory, prefill.runner.kv.read = False, lambda places: reading() or copy(places)
+    reply = asyncio.create_task(split(prefill, decode, sequence(text(20))))
+    await reading.reached()
+    await asyncio.sleep(1.2)
+    reading.open()
+    assert (await reply).tokens == expected_reply(text(20), 4, slots=False)
+    assert (await decode.status()).prefilled_tokens == 0
+
+
 async def test_a_reply_that_ends_on_prefill(mesh):
     prefill, decode = await mesh.pair()
     message = sequence([5, 7], 9, stop_token_ids=[19])
@@ -108,19 +241,23 @@ async def test_a_reply_is_continued_from_its_tokens(mesh):
 
 
 @every_layout
-@pytest.mark.parametrize("piece", [0, -2, -1])
+@pytest.mark.parametrize(("frame", "width"), [(0, 1), (3, 1), (-1, 1), (4, 2000)])
 async def test_damage_costs_a_recompute_and_does_not_exclude_the_sender(
-    mesh, layout, piece, monkeypatch, caplog
+    mesh, layout, frame, width, monkeypatch, caplog
 ):
-    def damage(frames):
-        for chunk in pack(frames):
-            raw_header, data = chunk[piece % len(chunk)]
-            chunk[piece % len(chunk)] = Piece(raw_header, bytes(byte ^ 1 for byte in data) or b"?")
-            yield chunk
+    """The prompt has four full blocks and a partial one. The last frame may be its recurrent state.
 
-    prefill, decode = await mesh.pair(**layout)
+    A narrow tail comes with the sender's report, and a wide one is fetched.
+    """
+    encode, sent = FrameHeader.encode, {}
+
+    def damage(header, payload):
+        is_damaged = sent.setdefault(header.name, len(sent)) == frame % (5 + bool(layout["num_slots"]))
+        return encode(header, bytes([payload[0] ^ 1]) + payload[1:] if is_damaged else payload)
+
+    prefill, decode = await mesh.pair(width=width, pool_tokens=512, **layout)
     with monkeypatch.context() as patch:
-        patch.setattr(kvstore.servicer, "pack", damage)
+        patch.setattr(FrameHeader, "encode", damage)
         reply = await split(prefill, decode, sequence(text(150)))
     assert (reply.tokens, reply.cached_tokens) == (expected_reply(text(150), 4, slots=layout["num_slots"]), 0)
     assert "The rest is computed here" in caplog.text

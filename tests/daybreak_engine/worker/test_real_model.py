@@ -12,6 +12,7 @@ from daybreak_engine.worker.serving import load_model
 from kvstore.frame import FrameKind
 from testkit.engine import families_and_schemes
 from testkit.mesh.in_process import read, sequence, split, text
+from testkit.toy_kv import lose_writes
 
 PROMPT = text(150)
 SAMPLING = {"temperature": 1, "top_p": 1, "repetition_penalty": 1, "seed": 5, "logprobs": 0}
@@ -55,7 +56,7 @@ async def test_dropping_the_recurrent_state_from_the_kv_transfer_is_noticed(
 ):
     def forgetful(settings):
         model, runner = load_model(settings)
-        runner.kv.write_slot = lambda slot, data: None
+        lose_writes(runner.kv, FrameKind.STATE_CHECKPOINT)
         return model, runner
 
     settings = settings_for(checkpoint(family), redis_url)

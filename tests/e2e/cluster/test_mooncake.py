@@ -32,12 +32,20 @@ class Cluster:
         url = "http://127.0.0.1:8000"
         self._http = hosts.enter_context(httpx.Client(base_url=url, timeout=120, trust_env=False))
 
-    def start(self, **transports):
+    def start(self, *own_flags, **transports):
         for role, transport in transports.items():
             if old := self.servers.get(role):
                 old.process.terminate()
                 old.process.wait(60)
-            flags = ("--role", role, "--listen", f"0.0.0.0:{GRPC_PORT}", "--kv-transport", transport)
+            flags = (
+                "--role",
+                role,
+                "--listen",
+                f"0.0.0.0:{GRPC_PORT}",
+                "--kv-transport",
+                transport,
+                *own_flags,
+            )
             model = self._model_flags if role != "kvstore" else ()
             self.servers[role] = self.hosts.serve(role, *model, *self._shared, *flags, MC_FORCE_TCP="1")
         for role in transports:
@@ -60,8 +68,10 @@ class Cluster:
         return reply["choices"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     def bytes_over_grpc(self, role):
-        """Return the bytes that the role's gRPC server has sent on its open connections."""
-        sockets = self.hosts.run(role, f"ss -tinH sport = :{GRPC_PORT}").split()
+        """Return the bytes that the gRPC servers of the role and its ranks have sent on open connections."""
+        sockets = self.hosts.run(
+            role, f"ss -tinH sport ge :{GRPC_PORT} and sport le :{GRPC_PORT + 2}"
+        ).split()
         return sum(int(word.partition(":")[2]) for word in sockets if word.startswith("bytes_acked:"))
 
 
@@ -82,7 +92,7 @@ def test_blocks_go_through_mooncake_and_mix_with_grpc(checkpoint, cache):
         assert cluster.bytes_over_grpc("kvstore") < status["kvstore"]["kv_bytes_sent"] / 4
         assert cluster.bytes_over_grpc("prefill") > status["decode"]["kv_bytes_received"]
 
-        # A firewall that lets only gRPC through costs one recompute.
+        # Behind a firewall that lets only gRPC through, gRPC takes over.
         cluster.start(decode="mooncake")
         to_prefill = f"ip rule add to {hosts.address['prefill']}"
         hosts.run("decode", f"{to_prefill} ipproto tcp dport {GRPC_PORT} priority 1 lookup main")
@@ -93,3 +103,19 @@ def test_blocks_go_through_mooncake_and_mix_with_grpc(checkpoint, cache):
         computed = cluster.status()["decode"]["prefilled_tokens"]
         cluster.complete(1)
         assert cluster.status()["decode"]["prefilled_tokens"] == computed
+
+
+def test_ranks_read_each_others_pools(checkpoint, cache):
+    with Hosts("gateway", "prefill", "decode") as hosts:
+        cluster = Cluster(hosts, (checkpoint("kimi_linear"), *cache))
+        cluster.start("--tensor-parallel-size", 2, prefill="mooncake", decode="mooncake")
+        reply, _ = cluster.complete(0)
+        status = cluster.status()
+        received = status["decode"]["kv_bytes_received"]
+        assert (status["decode"]["prefilled_tokens"], status["prefill"]["kv_bytes_sent"]) == (0, received)
+        assert cluster.bytes_over_grpc("prefill") < received / 4
+        assert "gRPC takes over" not in cluster.servers["decode"].output
+
+        cluster.start("--tensor-parallel-size", 2, decode="grpc")
+        assert cluster.complete(0)[0] == reply
+        assert cluster.bytes_over_grpc("prefill") > received

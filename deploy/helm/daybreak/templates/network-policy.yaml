@@ -16,7 +16,8 @@ spec:
       {{- /* Mooncake listens on ports of its own choice. */}}
       {{- if or (eq $w.role "gateway") (ne (get $w.options "kv-transport") "mooncake") }}
       ports:
-        - {port: {{ $w.port }}{{ if gt (int $w.members) 1 }}, endPort: {{ add $w.port $w.members -1 }}{{ end }}}
+        {{- /* A port for each data-parallel replica, and then one for each of the pod's ranks. */}}
+        - {port: {{ $w.port }}{{ if gt (mul $w.ranks $w.hosts) 1 }}, endPort: {{ add $w.port $w.members $w.ranks -1 }}{{ end }}}
       {{- end }}
     - from: {{ toJson $.Values.networkPolicy.scrapers }}
       ports: [{port: metrics}]

@@ -30,7 +30,7 @@ def in_steps(ops, layout, compute, inputs, steps, dtype=torch.bfloat16):
 
     Each input holds the two sequences end to end. Each step gives the number of new tokens of each sequence.
     """
-    state = StatePools(layout, dtype, 2 * PAGES, 3, ops.device).tensors
+    state = StatePools(layout, dtype, 2 * PAGES, 3).tensors
     for paged in layout.paged:
         # Stale page contents must not reach the results.
         state[paged.name][:] = -128 if paged.dtype == "int8" else torch.nan
@@ -183,7 +183,7 @@ def test_latent_attention(instruction_set, heads, rank, extra, sparse, int8):
 def test_indexed_attention_is_bit_identical_to_the_unfused_operators(instruction_set, threads, first, rows):
     ops = CpuBackend(threads, instruction_set)
     layout = StateLayout((PagedState("index", 1, 16, True), PagedState("latents", 1, 40)))
-    state = StatePools(layout, torch.bfloat16, PAGES, 0, ops.device).tensors
+    state = StatePools(layout, torch.bfloat16, PAGES, 0).tensors
     for pages in state.values():
         pages.normal_()
     positions = ints([*range(first, first + rows), 7, 2500])

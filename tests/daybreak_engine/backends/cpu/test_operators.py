@@ -216,7 +216,7 @@ def attend_in_steps(ops, dtype, sequences, steps, heads, size):
     Each step gives the number of new tokens of each sequence.
     """
     layout = StateLayout((PagedState("k", heads, size, is_key=True), PagedState("v", heads, size)))
-    state = StatePools(layout.in_int8() if dtype == torch.int8 else layout, dtype, 60, 0, ops.device).tensors
+    state = StatePools(layout.in_int8() if dtype == torch.int8 else layout, dtype, 60, 0).tensors
     for pages in state.values():
         if isinstance(ops, CpuBackend) and pages.is_floating_point():
             pages[:] = torch.nan  # Stale page contents must not reach the results.

@@ -9,7 +9,7 @@ import pytest
 # It prints the MiB that stay resident after a burst of small buffers has been freed.
 BURST = """
 import sys, time, psutil
-from daybreak_cli.launcher import memory
+from daybreak_core.host import memory
 
 def resident():
     return (psutil.Process().memory_info().rss - before) >> 20
@@ -30,7 +30,7 @@ print(resident())
 # It prints whether a cycle that has reached the oldest generation is freed while the process stays busy.
 OLD_CYCLE = """
 import gc, weakref
-from daybreak_cli.launcher.memory import freeze_heap
+from daybreak_core.host.memory import freeze_heap
 
 class Cycle:
     def __init__(self):
