@@ -73,7 +73,7 @@ class PersistentBatch:
         # By row.
         self._page_tables = _zeros(staging, num_rows + 1, max_pages)
         self._page_tables[self.padding_row].fill_(spare_page)
-        self._last_tokens = _zeros(staging, num_rows + 1)
+        self._last_samples = np.zeros(num_rows + 1, np.int32)  # An index into `_sampled_tokens`.
         self._num_pages = np.zeros(num_rows + 1, np.int64)
         self._num_pages[self.padding_row] = min(max_pages, 2)  # Enough for the dummies of any graph.
         self._table_versions = np.arange(num_rows + 1)  # No two rows, and no two contents, share a version.
@@ -91,7 +91,7 @@ class PersistentBatch:
             "row_starts": (num_rows + 1,),
             "slots": (num_rows,),
             "placeholder_indices": (num_rows,),
-            "placeholder_rows": (num_rows,),
+            "placeholder_samples": (num_rows,),
             "sample_rows": (max_tokens,),
             "sample_positions": (max_tokens,),
             "draft_token_ids": (max_tokens,),
@@ -108,6 +108,7 @@ class PersistentBatch:
         self._tensors = cut(staged if self._buffer is None else self._buffer)
         self._host = {name: tensor.numpy() for name, tensor in cut(staged).items()}
         self._indices = np.arange(max(max_tokens, num_rows + 1), dtype=np.int32)
+        self._sampled_tokens = _zeros(staging, 0)
         self._fills = 0
 
     def fill(self, step: SchedulerOutput, padding: int = 0) -> None:
@@ -132,23 +133,24 @@ class PersistentBatch:
         placeholders = (host["tokens"][:token] == PLACEHOLDER).nonzero()[0]
         if count := len(placeholders):
             host["placeholder_indices"][:count] = placeholders
-            host["placeholder_rows"][:count] = self._rows[
-                host["row_starts"][:sequence].searchsorted(placeholders)
-            ]
+            sequences = host["row_starts"][:sequence].searchsorted(placeholders)
+            host["placeholder_samples"][:count] = self._last_samples[self._rows[sequences]]
         if self._buffer is not None:
             self._staging.upload(self._staged, self._buffer)
         if count:
             # A row whose sampling failed has no token. Its result from this step will be discarded.
-            last_tokens = self._last_tokens[self._tensors["placeholder_rows"][:count]].clamp_min(0)
-            self._tensors["tokens"][self._tensors["placeholder_indices"][:count]] = last_tokens
+            sampled = self._sampled_tokens[self._tensors["placeholder_samples"][:count]].clamp_min(0)
+            self._tensors["tokens"][self._tensors["placeholder_indices"][:count]] = sampled
         self._refresh_page_table(self._rows[: sequence + padding])
 
     def keep_sampled_tokens(self, token_ids: Tensor) -> None:
-        """Store the tokens that the step sampled, for the placeholders of the next step.
+        """Note where the step's sampled tokens are on the device, for the placeholders of the next step.
 
-        A row that has drafts gets an arbitrary one of its samples, so no placeholder may follow drafts.
+        `token_ids` must keep its contents until that step has been filled. A placeholder stands for its row's
+        last sample, so none may follow draft tokens, of which any may be rejected.
         """
-        self._last_tokens[self._tensors["sample_rows"][: len(token_ids)]] = token_ids
+        count, self._sampled_tokens = token_ids.shape[0], token_ids
+        self._last_samples[self._host["sample_rows"][:count]] = self._indices[:count]
 
     def sample_rows(self, samples: int) -> Int32s:
         """Return a host copy of the rows of the step's first `samples` sampled positions."""

@@ -22,7 +22,7 @@ from daybreak_engine.scheduler.runner_kv import RunnerKV
 GrammarBitmask = NDArray[np.uint8]
 Int32s = NDArray[np.int32]
 
-# As an input token: the row's last sampled token, which is on the device but has not reached the host yet.
+# As an input token: the token that the previous step sampled for the row, which has not reached the host yet.
 PLACEHOLDER = -1
 NO_INTS: Int32s = np.empty(0, np.int32)
 
