@@ -48,7 +48,7 @@ class Accelerator(Staging):
 
     def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         # Torch caches pinned memory, and reuses a freed block only after the copies that use it have ended.
-        return torch.empty(shape, dtype=dtype, device=HOST, pin_memory=self.device != HOST)
+        return torch.empty(shape, dtype=dtype, device=HOST, pin_memory=self.device.type != "cpu")
 
     def upload(self, array: NDArray[Any], out: Tensor | None = None) -> Tensor:
         # A copy from pageable memory would wait for the stream.

@@ -182,7 +182,8 @@ def _top_columns(x: Tensor, count: int) -> Tensor:
     """Return the columns of each row's `count` highest values, in ascending order. Lower columns win ties."""
     last, width = x.topk(count).values[:, -1:], x.shape[1]
     priority = torch.arange(width, 0, -1, device=x.device).float() * (x == last)
-    return priority.masked_fill(x > last, width + 1).topk(count).indices.sort(1).values
+    columns = priority.masked_fill(x > last, width + 1).topk(count).indices
+    return columns.float().sort(1).values.long()  # An NPU sorts only floats on its vector cores.
 
 
 def _lowest_kept_key(

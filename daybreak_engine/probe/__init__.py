@@ -1,9 +1,9 @@
 """Self-tests a backend's kernels by comparing their outputs with the plain-torch reference on the CPU.
 
-This test, the probe, runs when a GPU or NPU worker starts, and in `daybreak doctor`. `cases` defines test
-calls of every operator, with arguments from `inputs`. `model_cases` selects and resizes the cases for one
-model. `compare` runs a case and measures its error. This module replaces failing operators with the
-reference. `device` is the short probe that `--device auto` runs in a child process.
+This test, the probe, runs when a GPU or NPU worker starts, and in `daybreak doctor`. `cases` and
+`sampling_cases` define test calls of every operator, with arguments from `inputs`. `model_cases` selects and
+resizes the cases for one model. `compare` runs a case and measures its error. This module replaces failing
+operators with the reference. `device` is the short probe that `--device auto` runs in a child process.
 """
 
 import logging
@@ -28,6 +28,7 @@ WEIGHT_OPERATORS = ("linear", "fused_experts")
 FUSED = {
     "fused_add_norm": ("add", "rms_norm", "layer_norm", *WEIGHT_OPERATORS),
     "indexed_attention": ("indexer_topk", "latent_attention"),
+    "lm_head_sample": ("scale", "sample", "logprobs", *WEIGHT_OPERATORS),
 }
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from daybreak_core.architectures.layers import SIGMOID_GATE, SWIGLU, Activation, Gating, Routing
 from daybreak_core.architectures.state import PagedState, SlotState
 from daybreak_engine.backends.reference import IndexerInputs
+from daybreak_engine.probe import sampling_cases
 from daybreak_engine.probe.inputs import Inputs
 from kvstore.keys import BLOCK_TOKENS
 from quant.schemes import Precision
@@ -43,7 +44,7 @@ class Case:
     variant: str
     build: Callable[[Inputs], Call]
     # The feature that a model must have to need this case: the name of a cache tensor, or "experts", "mxfp4",
-    # "zeros" or "vision". None means that every model needs it.
+    # "zeros", "text" or "vision". None means that every model needs it.
     needs: str | None = None
     has_weights: bool = False  # Whether the result depends on the quantization scheme.
     # Converts results whose order is unspecified to a form that can be compared.
@@ -355,6 +356,8 @@ def _by_position(*results: Tensor) -> Sequence[Tensor]:
 
 _weighted = partial(Case, has_weights=True)
 selection_case = partial(Case, needs="index_keys", canonical=_by_position, tolerance=SELECTION_TOLERANCE)
+sample_case = partial(Case, "sample", needs="text", tolerance=EXACT_TOLERANCE)
+logprobs_case = partial(Case, "logprobs", needs="text", tolerance=1e-4)  # Logits are float32 in any scheme.
 _routing = partial(Case, "select_experts", needs="experts", canonical=_by_expert)
 _rotary = partial(Case, "apply_rotary_emb")
 
@@ -407,6 +410,9 @@ CASES = [
     Case("delta_rule", "grouped", partial(delta_rule, bound=None, heads=4, key_heads=2), "recurrent"),
     *(Case(build.__name__, "", build, "recurrent")
       for build in (weighted_sum, attention_residual_weights, hyper_connection_weights)),
+    sample_case("", sampling_cases.sample),
+    logprobs_case("", sampling_cases.logprobs),
+    _weighted("lm_head_sample", "", sampling_cases.lm_head_sample, "text"),
     Case("pools", "block and slot copies", pools, tolerance=EXACT_TOLERANCE),
     Case("capture_graph", "paged", partial(capture_graph, attention=paged_attention, width=8 * HEAD), "keys"),
     Case("capture_graph", "latent",

@@ -1,8 +1,8 @@
 """Selects the operator test cases that are run at start-up for a given model.
 
-Sizes can decide which code path a kernel takes, so the cases for attention layers and for the largest matmuls
-use the model's own sizes. The other cases keep the fixed sizes of `CASES`. Head counts are those of the whole
-model, not of one rank's shard.
+Sizes can decide which code path a kernel takes, so the cases for attention layers, sampling and the largest
+matmuls use the model's own sizes. The other cases keep the fixed sizes of `CASES`. Head counts are those of
+the whole model, not of one rank's shard.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from daybreak_core.architectures.description import Architecture, Model
 from daybreak_core.architectures.layers import GatedDelta, GroupedAttention, Indexer, Kda, Mla
 from daybreak_core.architectures.state import PagedState
 from daybreak_engine.layers.parameters import Matrix, Parameter, Part
-from daybreak_engine.probe import cases
+from daybreak_engine.probe import cases, sampling_cases
 from daybreak_engine.probe.cases import CASES, Case
 from daybreak_engine.probe.compare import DECODE
 from quant.schemes import Precision
@@ -25,8 +25,9 @@ NARROW = 64
 def cases_for(model: Model, part: Part, parameters: Sequence[Parameter]) -> list[Case]:
     """Return the operator test cases that cover the text or vision `part` of `model`.
 
-    `parameters` describes that part's weights. The cases for attention layers and for the largest matmuls use
-    the model's sizes, and the others have fixed sizes. The cases are ordered by operator, as in `CASES`.
+    `parameters` describes that part's weights. The cases for attention layers, sampling and the largest
+    matmuls use the model's sizes, and the others have fixed sizes. The cases are ordered by operator, as in
+    `CASES`.
     """
     state, features = model.architecture.state, {"vision"}
     matrices = [parameter for parameter in parameters if isinstance(parameter, Matrix)]
@@ -38,6 +39,10 @@ def cases_for(model: Model, part: Part, parameters: Sequence[Parameter]) -> list
     if model.is_quantized:
         features.add("mxfp4" if "mxfp4" in str(model.quantization.get("format")) else "zeros")
     own = list((_attentions if part == "text" else _vision)(model.architecture))
+    if part == "text":
+        size = model.architecture.vocab_size
+        own.append(cases.sample_case(f"{size} tokens", partial(sampling_cases.sample, vocab_size=size)))
+        own.append(cases.logprobs_case(f"{size} tokens", partial(sampling_cases.logprobs, vocab_size=size)))
     replaced = {case.operator for case in own}
     common = [case for case in CASES if case.operator not in replaced and case.needs in (None, *features)]
     order = [case.operator for case in CASES]

@@ -233,8 +233,7 @@ def indexer_topk(
     # The operator's causal mask admits one more key for each row, but a pooled key covers several rows. So
     # each row is passed as a sequence of its own, with no mask.
     finished = (batch.positions + 1) // pool
-    table = batch.page_table.index_select(0, metadata.sequences)
-    entries = best(metadata.rows + 1, finished.clamp_min(1), table, UNMASKED)
+    entries = best(metadata.rows + 1, finished.clamp_min(1), metadata.page_table_by_token, UNMASKED)
     columns = torch.arange((count + 1) * pool - 1, dtype=torch.int32, device=keys.device)
     chosen = F.pad((entries[..., None] * pool + columns[:pool]).flatten(1), (0, pool - 1))
     num_selected = (finished.clamp_max(count) * pool)[:, None]

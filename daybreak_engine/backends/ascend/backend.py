@@ -18,7 +18,7 @@ from daybreak_core.architectures.state import StateLayout
 from daybreak_core.settings import Settings
 from daybreak_engine.accelerator import Accelerator
 from daybreak_engine.backends import delta_rule
-from daybreak_engine.backends.ascend import attention, recurrent, weights
+from daybreak_engine.backends.ascend import attention, recurrent, sampling, weights
 from daybreak_engine.backends.ascend.device import open_device
 from daybreak_engine.backends.ascend.graphs import NpuGraphs
 from daybreak_engine.backends.ascend.metadata import PAGE_TOKENS, StepMetadata
@@ -27,13 +27,14 @@ from daybreak_engine.backends.ascend.weights import Weight
 from daybreak_engine.backends.forward_batch import ForwardBatch, Int8Pages, Pages
 from daybreak_engine.backends.graphs import GraphBackend
 from daybreak_engine.backends.reference import Backend, PackedMatrices
+from daybreak_engine.backends.sampling_inputs import SamplingBatch, SamplingState, VocabShard
 from daybreak_engine.kv_cache.device_pools import DevicePools
 from daybreak_engine.numerics import Numerics
 from quant.schemes import ZERO_POINTS, QuantizedMatrix
 
-# These operators keep the reference code and are not reported as fallbacks. Each is one or two torch calls,
+# These operators keep the reference code and are not reported as fallbacks. Each is a few torch calls,
 # which torch_npu runs on CANN's own kernels.
-NATIVE = ("take_rows", "put_rows", "copy", "scale", "add", "layer_norm", "activate", "hadamard")
+NATIVE = ("take_rows", "put_rows", "copy", "scale", "add", "layer_norm", "activate", "hadamard", "logprobs")
 INT8_PAGES = "--kv-cache-dtype int8"
 
 
@@ -330,10 +331,15 @@ class AscendBackend(GraphBackend):
             delta_rule.prepare(queries, keys, values, *gates), state, self._metadata_for(batch)
         )
 
+    def sample(
+        self, logits: Tensor, batch: SamplingBatch, state: SamplingState, shard: VocabShard, out: Tensor
+    ) -> None:
+        out.copy_(sampling.sample(logits, batch, state, shard))
+
     def _metadata_for(self, batch: ForwardBatch) -> StepMetadata:
         """Return the attention metadata for `batch`, created once per step and shared by all layers."""
         if self._metadata is None or not self._metadata.describes(batch):
-            self._metadata = StepMetadata(batch)
+            self._metadata = StepMetadata(batch, self.staging)
         return self._metadata
 
     def _is_blocked(self, operator: str, cause: str | None) -> bool:

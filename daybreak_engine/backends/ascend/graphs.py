@@ -29,57 +29,47 @@ class NpuGraphs(GraphCapturer):
     def capture_graph(self, step: StepFunction) -> Callable[[], None]:
         """Run `step` once, and return a function that runs it again, by NPU graph replay where possible.
 
-        A graph holds one attention call per layer. Whenever the batch is too large for one call, the returned
-        function runs the step eagerly. If the batch was too large at capture time, a later run retries the
-        capture. The step always runs eagerly if it has draft tokens, or if capture is disabled before it gets
-        a graph. A host-device sync in the step, or a failed capture, disables all later captures.
+        The eager run creates the cached constants and loads the kernels, which must not happen in a capture.
+        A graph holds one attention call per layer, so whenever the batch is too large for one call, the
+        returned function runs the step eagerly. It always does if the step has draft tokens. A host-device
+        sync in the step, or a failed capture, disables all later captures.
         """
-        replay: Callable[[], bool] | None = None
 
-        def run() -> None:
-            nonlocal replay
-            if replay is None and not self.eager_cause:
-                replay = self._run_and_capture(step)
-            elif replay is None or not replay():
-                step()
+        def run_eagerly() -> None:
+            step()
 
-        run()
-        return run
-
-    def _run_and_capture(self, step: StepFunction) -> Callable[[], bool] | None:
-        """Run `step` eagerly, then capture it. Return a replay function, or None if that fails or is put off.
-
-        The replay function returns False if the graph does not fit the current batch, and the caller must
-        then run the step eagerly. A step with draft tokens is not captured, and its function always returns
-        False. Capture is put off while the batch is too large for one attention call. The eager run before
-        the capture creates the cached constants and loads the kernels, which must not happen in a capture.
-        """
         with HostTraffic() as traffic:
             metadata = step()
         # With draft tokens, the boundaries between sequences change from step to step, so no graph fits.
-        if metadata and not metadata.is_decode:
-            return lambda: False
+        if self.eager_cause or (metadata and not (metadata.is_decode and metadata.is_one_call())):
+            return run_eagerly
         if traffic.names:
             self.stop(f"an operator waits for the NPU in {traffic}")
-            return None
-        if metadata and not metadata.is_one_call():
-            return None
-        graph = self._capture(step)
-        if graph is None:
-            return None
+            return run_eagerly
+        if (graph := self._capture(step)) is None:
+            return run_eagerly
 
-        def replay() -> bool:
-            if metadata:
-                if not metadata.is_one_call():
-                    return False
-                # The attention operator takes its lengths from the host, and the capture froze them.
-                graph.update(
-                    cpu_update_input=[{"actual_seq_kvlen": extents(metadata.batch).lengths.tolist()}]
-                )
-            graph.replay()
-            return True
+        def replay() -> None:
+            if metadata is None:
+                graph.replay()
+            elif metadata.is_one_call():
+                self._replay_with_lengths(graph, extents(metadata.batch).lengths.tolist())
+            else:
+                step()
 
         return replay
+
+    def _replay_with_lengths(self, graph: Any, lengths: list[int]) -> None:
+        """Replay `graph` with new context lengths, which the attention operator takes from the host.
+
+        torch_npu rewrites the graph's attention calls on a stream of its own, and each call waits until it
+        has been rewritten. So the replay is launched first, and its early layers overlap the later ones'
+        updates.
+        """
+        # The previous step may still be running this graph, and must keep its own lengths.
+        graph.graph_dispatch_mode.update_stream.wait_stream(self._runtime.current_stream())
+        graph.replay()
+        graph.update(cpu_update_input=[{"actual_seq_kvlen": lengths}])
 
     def _capture(self, step: StepFunction) -> Any:
         """Capture `step` and return the graph. If that fails, stop all further captures and return None."""

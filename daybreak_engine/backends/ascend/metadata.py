@@ -12,6 +12,7 @@ from torch import Tensor
 
 from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.backends.paging import extents
+from daybreak_engine.staging import Staging
 
 PAGE_TOKENS = 128  # The only page size that all the attention operators support.
 MAX_RUNS = 4096  # The maximum number of sequences in one call of the fused attention operator.
@@ -46,11 +47,11 @@ class StepMetadata:
     """Holds one step's attention metadata for the NPU, such as sequence lengths and the slot mapping.
 
     Each item is computed on first use and cached for the other layers. In a decode step, every tensor is
-    computed on the device, so that a graph replay recomputes it.
+    computed on the device, so that a graph replay recomputes it. Nothing here waits for the device.
     """
 
-    def __init__(self, batch: ForwardBatch) -> None:
-        self.batch, self.extents = batch, extents(batch)
+    def __init__(self, batch: ForwardBatch, staging: Staging) -> None:
+        self.batch, self.extents, self._staging = batch, extents(batch), staging
         self.is_decode = len(batch.positions) == len(batch.slots)
         self._device, self._step_number = batch.positions.device, batch.step_number()
         self._calls: dict[tuple[int, int, bool], list[AttentionCall]] = {}
@@ -71,7 +72,7 @@ class StepMetadata:
         if self.is_decode:
             return self.rows
         counts = np.diff(self.extents.row_starts)
-        return torch.from_numpy(np.arange(len(counts), dtype=np.int32).repeat(counts)).to(self._device)
+        return self._staging.upload(np.arange(len(counts), dtype=np.int32).repeat(counts))
 
     @cached_property
     def row_ends(self) -> Tensor:
@@ -90,6 +91,13 @@ class StepMetadata:
     def rows_before(self) -> Tensor:
         """Return each token's offset from the first token that its sequence has in this step."""
         return self.rows - self.batch.row_starts.index_select(0, self.sequences)
+
+    @cached_property
+    def page_table_by_token(self) -> Tensor:
+        """Return the page table with a row for each token in the batch, which lists its sequence's pages."""
+        if self.is_decode:
+            return self.batch.page_table
+        return self._pages_up_to(int(self.extents.lengths.max())).index_select(0, self.sequences)
 
     def entries(self, per_page: int) -> Tensor:
         """Return the slot mapping: each token's index in a cache flattened to [pages * per_page, ...].
@@ -145,7 +153,12 @@ class StepMetadata:
         table, first, last = self.batch.page_table, runs[0].sequence, runs[-1].sequence
         if len(runs) == last + 1 - first:
             return table[first : last + 1]
-        return table.index_select(0, torch.tensor([run.sequence for run in runs], device=self._device))
+        sequences = self._staging.upload(np.array([run.sequence for run in runs], np.int32))
+        return self._pages_up_to(max(run.length for run in runs)).index_select(0, sequences)
+
+    def _pages_up_to(self, length: int) -> Tensor:
+        """Return the page table's columns for `length` tokens. Whole rows are as long as --max-model-len."""
+        return self.batch.page_table[:, : -(-length // PAGE_TOKENS)].contiguous()
 
 
 def _within_pool(runs: Iterator[_Run], pool_pages: int) -> Iterator[list[_Run]]:

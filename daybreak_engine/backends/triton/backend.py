@@ -13,6 +13,7 @@ from daybreak_engine.accelerator import Accelerator
 from daybreak_engine.backends.forward_batch import ForwardBatch, Pages
 from daybreak_engine.backends.graphs import GraphBackend
 from daybreak_engine.backends.reference import PackedMatrices
+from daybreak_engine.backends.sampling_inputs import SamplingBatch, SamplingOptions, SamplingState, VocabShard
 from daybreak_engine.backends.triton import weights
 from daybreak_engine.backends.triton.graphs import CudaGraphs
 from daybreak_engine.backends.triton.kernels import (
@@ -20,8 +21,10 @@ from daybreak_engine.backends.triton.kernels import (
     attention,
     delta_rule,
     indexer,
+    logprobs,
     matmul,
     residuals,
+    sampling,
     state,
 )
 from daybreak_engine.backends.triton.kernels import routing as router
@@ -47,6 +50,12 @@ class TritonBackend(GraphBackend):
     name = "triton"
     format_extras = (ZERO_POINTS,)
     packing_version = 1
+    # The kernels skip the options that a row does not use, so variants only save launches and collectives.
+    sampling_variants = (
+        SamplingOptions.RANDOM,
+        SamplingOptions.ALL & ~SamplingOptions.LOGPROBS,
+        SamplingOptions.ALL,
+    )
     _graphs: CudaGraphs | None
 
     def __init__(
@@ -177,7 +186,9 @@ class TritonBackend(GraphBackend):
         self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: ForwardBatch, count: int
     ) -> Tensor:
         pool = self.page_tokens // keys.shape[2]
-        return indexer.indexer_topk(queries, head_weights, keys, batch, count, pool, self._gpu)
+        is_reused = self._graphs is not None and self._graphs.is_capturing
+        longest = None if is_reused or batch.extents is None else int(batch.extents.lengths.max())
+        return indexer.indexer_topk(queries, head_weights, keys, batch, count, pool, longest, self._gpu)
 
     def latent_attention(
         self,
@@ -235,6 +246,14 @@ class TritonBackend(GraphBackend):
         self, logits: Tensor, scales: Tensor, bias: Tensor, streams: int, iterations: int, eps: float
     ) -> Tensor:
         return residuals.hyper_connection_weights(logits, scales, bias, streams, iterations, eps)
+
+    def sample(
+        self, logits: Tensor, batch: SamplingBatch, state: SamplingState, shard: VocabShard, out: Tensor
+    ) -> None:
+        out.copy_(sampling.sample(logits, batch, state, shard))
+
+    def logprobs(self, logits: Tensor, token_ids: Tensor, shard: VocabShard, out: Tensor) -> None:
+        out.copy_(logprobs.logprobs(logits, token_ids, shard))
 
     def _quantized(self, x: Tensor, weight: Weight) -> QuantizedInput:
         """Return the activations `x` quantized for a matmul with `weight`.

@@ -19,6 +19,8 @@ class CudaGraphs(GraphCapturer):
         self._stream, self._pool = self._cuda.Stream(), self._cuda.graph_pool_handle()
         # Keeps the graphs alive, because a memory pool cannot be reused once all its graphs have been freed.
         self._graphs: list[Any] = []
+        # True throughout `capture_graph`, where no launch may depend on the batch's current lengths.
+        self.is_capturing = False
 
     def capture_graph(self, step: Callable[[], None]) -> Callable[[], None]:
         """Run `step` eagerly, then capture it. Return the graph's replay, or `step` if it cannot be captured.
@@ -27,6 +29,13 @@ class CudaGraphs(GraphCapturer):
         are updated only once. A host-device sync in the step, or a failed capture, also disables all later
         captures.
         """
+        self.is_capturing = True
+        try:
+            return self._run_and_capture(step)
+        finally:
+            self.is_capturing = False
+
+    def _run_and_capture(self, step: Callable[[], None]) -> Callable[[], None]:
         with HostTraffic() as traffic:
             step()
         if self.eager_cause:

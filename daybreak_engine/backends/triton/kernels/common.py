@@ -16,7 +16,12 @@ TILE_VALUES = 2048
 
 # The decorator for kernels. The listed arguments change from step to step, and Triton would otherwise compile
 # separate variants for a value of 1 and for multiples of 16.
-kernel = triton.jit(do_not_specialize=["rows", "vectors", "sequences", "splits", "pairs", "first_row"])
+kernel = triton.jit(
+    do_not_specialize=[
+        *("rows", "vectors", "sequences", "splits", "pairs", "first_row"),
+        *("shift", "has_drafts", "bitmask_bytes"),
+    ]
+)
 
 
 @dataclass(frozen=True)
@@ -118,6 +123,12 @@ def row_tile(width: int, maximum: int = 32) -> tuple[int, int, int]:
     """
     columns = power_of_two(width)
     return max(1, min(maximum, TILE_VALUES // columns)), columns, max(4, min(16, columns // 512))
+
+
+def vocabulary_tile(width: int) -> tuple[int, int]:
+    """Return the (rows, columns) of a tile of `TILE_VALUES` logits. Only whole rows share a tile."""
+    columns = min(TILE_VALUES, power_of_two(width, 16))
+    return TILE_VALUES // columns, columns
 
 
 def count_tiles(batch: ForwardBatch, tokens: int) -> int:

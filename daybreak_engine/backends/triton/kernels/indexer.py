@@ -119,14 +119,18 @@ def indexer_topk(
     batch: ForwardBatch,
     count: int,
     pool: int,
+    longest: int | None,
     gpu: GpuProperties,
 ) -> Tensor:
+    """Return `Backend.indexer_topk`. `longest` is the batch's longest context, or None to allow for any."""
     (rows, heads, width), page = queries.shape, keys.shape[2]
     max_entries, out_width = batch.page_table.shape[1] * page, (count + 1) * pool - 1
-    max_rows, tile_keys = min(rows, max(1, MAX_SCORES // max_entries)), 256 // keys.itemsize
-    out, sort_keys = (
-        empty(queries, *shape, dtype=torch.int32) for shape in ((rows, out_width), (max_rows, max_entries))
-    )
+    # The buffer's size does not depend on `longest`, so that the profile run measures the most it can be.
+    sort_keys = empty(queries, min(rows, max(1, MAX_SCORES // max_entries)) * max_entries, dtype=torch.int32)
+    if longest is not None:
+        max_entries = min(max_entries, power_of_two(longest // pool, 16))
+    max_rows, tile_keys = min(rows, len(sort_keys) // max_entries), 256 // keys.itemsize
+    out = empty(queries, rows, out_width, dtype=torch.int32)
     for first in range(0, rows, max_rows):
         num_rows = min(max_rows, rows - first)
         _score[num_rows, gpu.splits(num_rows, cdiv(max_entries, tile_keys))](

@@ -11,6 +11,7 @@ from daybreak_cli.tools.doctor.operators import check_operators
 from daybreak_cli.tools.doctor.report import DoctorReport
 from daybreak_core.architectures.layers import SWIGLU, Gating, Routing
 from daybreak_core.settings import Settings
+from daybreak_engine.accelerator import Accelerator
 from daybreak_engine.backends import delta_rule, open_backend
 from daybreak_engine.backends.ascend import recurrent, weights
 from daybreak_engine.numerics import Numerics
@@ -18,6 +19,7 @@ from daybreak_engine.probe import cases, run_cases, switch_off_failures
 from daybreak_engine.probe.cases import CASES, Case
 from daybreak_engine.probe.compare import shapes_of
 from daybreak_engine.probe.inputs import Inputs
+from daybreak_engine.staging import Staging
 from quant.schemes import Precision
 from testkit.mesh.processes import COMMAND, daybreak
 from tests.daybreak_engine.backends.ascend.check import checked_npu
@@ -164,6 +166,18 @@ def test_chunked_kda_is_the_recurrence(tokens, noise, decay):
     )
 
 
+aten = torch.ops.aten
+# CANN may run these, and sorts of integers, on the AICPU.
+AVOIDED = (
+    aten.__rshift__,
+    aten.__lshift__,
+    aten.bitwise_right_shift,
+    aten.bitwise_left_shift,
+    aten.searchsorted,
+)
+SORTS = (aten.sort.default, aten.sort.stable)
+
+
 class Audit(TorchDispatchMode):
     """Records each torch call on the device that an NPU would reject, or would fall back to the CPU for."""
 
@@ -184,14 +198,17 @@ class Audit(TorchDispatchMode):
                 self.faults.add(f"{func} has no NPU kernel")
             if any(x.dtype == torch.float64 for x in tensors):
                 self.faults.add(f"{func} uses float64")
+            if func.overloadpacket in AVOIDED or (func in SORTS and not args[0].is_floating_point()):
+                self.faults.add(f"{func} may leave the vector cores")
             if any(x.is_cpu for x in tensors) and func.name() not in ("aten::copy_", "aten::_to_copy"):
                 self.faults.add(f"{func} mixes devices")
         return result
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a8"])
-def test_every_call_has_an_npu_kernel_and_none_reads_the_device(scheme):
+def test_every_call_has_an_npu_kernel_and_none_reads_the_device(scheme, monkeypatch):
     """The meta device has no values to read, and runs only torch_npu's own Meta kernels."""
+    monkeypatch.setattr(Accelerator, "pinned", Staging.pinned)  # Pinning needs a real device.
     selected = [case for case in CASES if case.has_weights or scheme == "w8a8"]
     with checked_npu(tensors_on="meta"), Audit() as audit:
         ops, numerics = prepared(scheme)

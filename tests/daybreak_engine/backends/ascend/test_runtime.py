@@ -3,7 +3,6 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
 import torch
@@ -11,11 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 from daybreak_core.errors import SetupError
 from daybreak_core.sampling_params import SamplingParams
+from daybreak_core.settings import Speculation
 from daybreak_engine.backends.ascend import device
 from daybreak_engine.backends.ascend.backend import AscendBackend
 from daybreak_engine.engine import EngineCore
 from daybreak_engine.probe import switch_off
 from daybreak_engine.runner.forward import PipelineStage
+from daybreak_engine.runner.persistent_batch import step_of
 from daybreak_engine.scheduler.request import EngineCoreRequest
 from testkit.engine import random_tokens
 from testkit.mesh.processes import environment
@@ -46,11 +47,12 @@ def test_a_replay_equals_the_eager_step(npu, real_heads, family):
     runners = [runner_on("npu", folder, enforce_eager=eager, max_num_batched_tokens=8) for eager in (0, 1)]
     steps = [(2, 1), *[(1, 1)] * 4]
     assert torch.equal(*(Sequences(runner, 2).run(steps) for runner in runners))
-    assert npu.counts["replays"] == 3
+    assert npu.counts["replays"] == 4
 
 
 def test_a_replay_without_updated_lengths_gives_wrong_results(npu, llama, monkeypatch):
-    monkeypatch.setattr(Graph, "update", lambda self, cpu_update_input: setattr(self, "_is_updated", True))
+    update = Graph.update
+    monkeypatch.setattr(Graph, "update", lambda self, cpu_update_input: update(self, [{}]))
     rows = errors(*(Sequences(runner_on(d, llama)).run(PREFILL + DECODE) for d in ("npu", "reference")))
     assert rows[-3:].max() > 0.3
 
@@ -60,7 +62,9 @@ def test_batch_sizes_share_graphs_and_padding_changes_no_result(npu, llama):
     options = {"max_num_seqs": 12, "quantization": "none"}
     rows = errors(*(Sequences(runner_on(d, llama, **options), 11).run(steps) for d in ("npu", "reference")))
     assert rows.max() < 0.02
-    assert (npu.counts["captures"], npu.counts["replays"]) == (5, 7)  # For 12, 8, 4, 2 and 1 sequences.
+    # For 12, 8, 4, 2 and 1 sequences, there is a forward pass and each variant of sampling.
+    graphs = 5 * (1 + len(AscendBackend.sampling_variants))
+    assert (npu.counts["captures"], npu.counts["replays"]) == (graphs, len(steps))
 
 
 def test_without_graphs_steps_of_equal_lengths_keep_to_their_own_pages(npu, llama, monkeypatch):
@@ -79,8 +83,9 @@ def test_steps_with_draft_tokens_are_eager(npu, llama):
         steps = [(5, 5), (3, 1), (1, 3)]
         return torch.cat([runner.logits(sequences.chunks(step), are_drafts=True) for step in steps])
 
-    assert errors(*(run(runner_on(d, llama, quantization="none")) for d in ("npu", "reference"))).max() < 0.02
-    assert npu.counts["captures"] == 0
+    options = {"quantization": "none", "max_num_seqs": 2, "speculative_config": Speculation(2, 2, 4)}
+    assert errors(*(run(runner_on(d, llama, **options)) for d in ("npu", "reference"))).max() < 0.02
+    assert npu.counts["captures"] and not npu.counts["replays"]
 
 
 def test_a_failed_capture_leaves_steps_eager_and_right(npu, llama, caplog):
@@ -132,15 +137,15 @@ def test_state_is_copied_on_the_second_stream_from_any_thread(npu, checkpoint):
                 state_checkpoint,
             )
 
-    [chunk] = Sequences(runner, 1).chunks([40])
-    npu.counts.clear()
-    runner.run([replace(chunk, sample=False, needs_prompt_logprobs=False)])
-    # The step returns no logits, but must still wait until its KV blocks are written.
-    assert npu.counts == {"waits for main": 1}
+    wait = runner.start(step_of(Sequences(runner, 1).chunks([40])))
+    npu.streams.waits.clear()
+    wait()
+    # The step samples nothing, but must still wait until its KV blocks are written.
+    assert [wait.stream for wait in npu.streams.waits] == ["main"]
     with ThreadPoolExecutor(1) as other_thread:
         other_thread.submit(move).result()
     assert streams == {"second"}
-    assert npu.counts == {"waits for main": 1, "waits for second": 6}
+    assert [wait.stream for wait in npu.streams.waits] == ["main", *["second"] * 6]
 
 
 def test_the_pool_is_limited_by_device_memory_and_the_operators_index_range(npu, llama, monkeypatch):
@@ -160,7 +165,7 @@ def test_the_profile_run_has_the_largest_steps(npu, llama, monkeypatch):
         return forward(self, batch, *rest)
 
     monkeypatch.setattr(PipelineStage, "forward", watched)
-    runner_on("npu", llama, max_model_len=24, max_num_seqs=3)
+    runner_on("npu", llama, max_model_len=24, max_num_seqs=3, enforce_eager=True)
     assert shapes == [(24, 1), (64, 3), (3, 3), (1, 1)]
 
 

@@ -52,6 +52,12 @@ def decode(runner, steps):
     return torch.stack(rows)
 
 
+def graphs_of(runner):
+    """Return the names of the functions that run the captured steps. A real graph's is "replay"."""
+    sampling = [replay for replay, _ in runner._sampling_graphs.values()]
+    return {replay.__name__ for replay in (*runner._forward_graphs.values(), *sampling)}
+
+
 def marked(quick, families=FAMILIES):
     return [pytest.param(family, marks=() if family in quick else pytest.mark.long) for family in families]
 
@@ -62,7 +68,7 @@ def test_a_graph_replays_on_other_sequences(runner_on, checkpoint, family):
     runner, steps = runner_on(family), [(0, 1, 2), (3, 2, 1, 0), (2, 0, 3)]
     expected = decode(make_runner(checkpoint(family), backend="reference", **OPTIONS), steps)
     torch.testing.assert_close(decode(runner, steps), expected, atol=1e-4, rtol=0)
-    assert [replay.__name__ for replay in runner._decode_steps.values()] == ["replay"]
+    assert graphs_of(runner) == {"replay"}
     assert runner.fallbacks == []
 
 
@@ -72,8 +78,7 @@ def test_no_decode_step_reads_the_device(runner_on, family, monkeypatch):
     """The kernels are stubbed out, because a host-device sync shows without running them."""
     monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None)
     runner = runner_on(family)
-    decode(runner, [(0,)])
-    assert [replay.__name__ for replay in runner._decode_steps.values()] == ["replay"]
+    assert graphs_of(runner) == {"replay"}
 
 
 @pytest.mark.parametrize("cause", ["waits for the GPU in .*Tensor.tolist", "capture failed: out of memory"])
@@ -84,7 +89,7 @@ def test_steps_that_cannot_be_captured_run_eagerly(ops, runner_on, checkpoint, m
     if "waits" in cause:
         switch_off(ops, "paged_attention")
     else:
-        monkeypatch.setattr(ops.accelerator.runtime.CUDAGraph, "capture_begin", fail)
+        monkeypatch.setattr(torch.cuda.CUDAGraph if HAS_GPU else cuda_stand_in.Graph, "capture_begin", fail)
     runner, steps = runner_on("llama"), [(0,), (0, 1), (1,)]
     expected = decode(make_runner(checkpoint("llama"), backend="reference", **OPTIONS), steps)
     torch.testing.assert_close(decode(runner, steps), expected, atol=1e-4, rtol=0)

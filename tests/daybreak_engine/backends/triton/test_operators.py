@@ -18,7 +18,7 @@ from tests.daybreak_engine.backends.triton.helpers import DEVICE, make_backend, 
 
 pytestmark = pytest.mark.accelerator
 
-MATMULS = ("linear", "fused_experts", "fused_add_norm")
+MATMULS = ("linear", "fused_experts", "fused_add_norm", "lm_head_sample")
 ATTENTION = ("paged_attention", "full_attention", "latent_attention", "indexed_attention", "capture_graph")
 BOUNDS = {"bfloat16": 8e-3, "float16": 1e-3, "w4a16": 1e-3, "float32": 2e-5, "w8a8": 2e-2, "w4a8": 2e-2}
 

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.daybreak_engine.backends.ascend.check.stand_in import calls, require
+from tests.daybreak_engine.backends.streams import Event, Streams
 
 MIB = 1 << 20
 aten = torch.ops.aten
@@ -38,9 +39,9 @@ class _Capture(TorchDispatchMode):
     As in a real capture, writes to memory that existed before the capture are recorded but not executed.
     """
 
-    def __init__(self):
+    def __init__(self, update_stream):
         super().__init__()
-        self.calls, self._own_memory = [], set()
+        self.calls, self._own_memory, self.update_stream = [], set(), update_stream
 
     @classmethod
     def _should_skip_dynamo(cls):
@@ -61,9 +62,15 @@ class _Capture(TorchDispatchMode):
 
 
 class Graph:
-    def __init__(self, counts):
-        self.graph_dispatch_mode, self._counts = _Capture(), counts
-        self.is_updatable = self._is_updated = False
+    """Replays captured calls on the current stream, and updates their lengths on a stream of its own.
+
+    As in torch_npu, a replay waits for one event that an update sets, and then resets the event.
+    """
+
+    def __init__(self, counts, streams, update_stream):
+        self.graph_dispatch_mode, self._counts, self._streams = _Capture(update_stream), counts, streams
+        self.is_updatable, self._updated = False, Event(streams)
+        self._updated.stream = update_stream
 
     def _updatable_calls(self):
         """Yield the keyword arguments of each call that torch_npu can update, and the names it can update."""
@@ -76,29 +83,38 @@ class Graph:
     def update(self, cpu_update_input):
         require(self.is_updatable, "only a graph with auto_dispatch_capture can be updated")
         (changes,) = cpu_update_input
-        for kwargs, names in self._updatable_calls():
-            require(set(changes) <= names, "only lengths can be updated")
-            kwargs.update({name: value for name, value in changes.items() if name in kwargs})
-        self._is_updated = True
+
+        def apply():
+            for kwargs, names in self._updatable_calls():
+                require(set(changes) <= names, "only lengths can be updated")
+                kwargs.update({name: value for name, value in changes.items() if name in kwargs})
+            self._updated.has_happened = True
+
+        self.graph_dispatch_mode.update_stream.enqueue(apply)
 
     def replay(self):
-        require(self._is_updated or not any(self._updatable_calls()), "a replay waits for its update")
-        self._is_updated = False
+        def run():
+            self._updated.has_happened = False
+            for func, args, kwargs, made in self.graph_dispatch_mode.calls:
+                for target, result in zip(made, _tensors(func(*args, **kwargs)), strict=False):
+                    target.copy_(result)
+
         self._counts["replays"] += 1
-        for func, args, kwargs, made in self.graph_dispatch_mode.calls:
-            for target, result in zip(made, _tensors(func(*args, **kwargs)), strict=False):
-                target.copy_(result)
+        if any(self._updatable_calls()):
+            self._streams.current.wait_event(self._updated)
+        self._streams.current.enqueue(run)
 
 
 class Runtime:
-    """Holds the fake device's state, and counts its operator calls, captures, replays and stream waits."""
+    """Holds the fake device's state, and counts its operator calls, captures and replays."""
 
     def __init__(self):
         self.counts, self.calls = Counter(), calls
         self.total, self.held, self.peak = 128 * MIB, 16 * MIB, 20 * MIB
         self.chip, self.config = 221, SimpleNamespace(allow_internal_format=False)
         self.refuses_captures = False
-        self._main, self._thread = self._stream("main"), threading.local()
+        self.streams, self._thread = Streams(), threading.local()
+        self._update_stream = self.streams.new("update")
         calls.clear()
 
     def installed(self):
@@ -108,10 +124,10 @@ class Runtime:
             "get_soc_version": lambda: self.chip,
             "get_device_name": lambda device: f"Chip {self.chip}",
             "set_compile_mode": lambda jit_compile: None,
-            "Stream": lambda device: self._stream("second"),
-            "Event": lambda blocking: SimpleNamespace(query=lambda: True),
+            "Stream": lambda device: self.streams.new("second"),
+            "Event": lambda blocking: Event(self.streams, blocking),
             "current_stream": lambda device=None: self.current_stream,
-            "set_stream": lambda stream: setattr(self._thread, "stream", stream),
+            "set_stream": self.streams.set_current,
             "stream": self._on_stream,
             "empty_cache": lambda: None,
             "reset_peak_memory_stats": lambda device: None,
@@ -119,7 +135,7 @@ class Runtime:
             "memory_reserved": lambda device: self.held,
             "mem_get_info": lambda device: (self.total - self.held, self.total),
             "graph_pool_handle": lambda: (0, 1),
-            "NPUGraph": lambda: Graph(self.counts),
+            "NPUGraph": lambda: Graph(self.counts, self.streams, self._update_stream),
             "graph": self._capturing,
         }
         checked = {name: _with_signature_of(getattr(torch.npu, name), f) for name, f in functions.items()}
@@ -127,27 +143,11 @@ class Runtime:
 
     @property
     def current_stream(self):
-        return getattr(self._thread, "stream", self._main)
+        return self.streams.current
 
-    def _stream(self, name):
-        def wait():
-            self.counts[f"waits for {name}"] += 1
-
-        return SimpleNamespace(
-            name=name,
-            synchronize=wait,
-            record_event=lambda event: setattr(event, "synchronize", wait),
-            wait_event=lambda event: None,
-        )
-
-    @contextmanager
     def _on_stream(self, stream):
         require(hasattr(self._thread, "has_device"), "each thread sets its device")
-        before, self._thread.stream = self.current_stream, stream
-        try:
-            yield
-        finally:
-            self._thread.stream = before
+        return self.streams.using(stream)
 
     @contextmanager
     def _capturing(self, graph, pool, auto_dispatch_capture, capture_error_mode):
@@ -155,11 +155,11 @@ class Runtime:
         self.counts["captures"] += 1
         # Like torch_npu when a capture fails at its end, leave the stream and the dispatch mode active.
         if self.refuses_captures:
-            self._thread.stream = self._stream("capture")
+            self.streams.set_current(self.streams.new("capture"))
             graph.graph_dispatch_mode.__enter__()
             yield
             raise RuntimeError("error 207008")
-        with _NoHostReads(), graph.graph_dispatch_mode:
+        with self.streams.capturing(), _NoHostReads(), graph.graph_dispatch_mode:
             yield
 
 
