@@ -89,7 +89,7 @@ def mapped_weights(process: psutil.Process) -> int:
 
 
 def speeds(mesh: Mesh, settings: Settings) -> Iterator[Row]:
-    model, hardware, batch = open_model(settings), measure(None), Settings.max_num_seqs
+    model, hardware, batch = open_model(settings), measure(None), settings.batch_limits.max_num_seqs
     timing = ask(mesh, PROMPT, REPLY)
     # All the prompts fit in one step, so nearly every later step decodes the full batch.
     with ThreadPoolExecutor(batch) as clients:

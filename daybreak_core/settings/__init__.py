@@ -9,7 +9,13 @@ the Helm chart's schema are all derived from those fields. To add a flag, add a 
 `make settings`.
 """
 
-from daybreak_core.settings.groups import DEFAULT_MODEL, DEFAULT_REVISION, Settings, default_cache_dir
+from daybreak_core.settings.groups import (
+    CPU_BATCH_LIMITS,
+    DEFAULT_MODEL,
+    DEFAULT_REVISION,
+    Settings,
+    default_cache_dir,
+)
 from daybreak_core.settings.value_types import (
     BackendName,
     InstructionSet,
@@ -21,6 +27,7 @@ from daybreak_core.settings.value_types import (
 )
 
 __all__ = [
+    "CPU_BATCH_LIMITS",
     "DEFAULT_MODEL",
     "DEFAULT_REVISION",
     "BackendName",

@@ -7,7 +7,7 @@ user gives. Constructing these classes in code validates nothing and reads no `D
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from daybreak_core.settings.fields import ENGINES, GATEWAY, LAUNCHER, ONE_SERVICE, WITH_MODEL, WORKERS, flag
 from daybreak_core.settings.value_types import (
@@ -43,6 +43,19 @@ from daybreak_core.settings.value_types import (
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_REVISION = "default"
+
+
+class BatchLimits(NamedTuple):
+    """Holds --max-num-seqs and --max-num-batched-tokens, with no value left to its default."""
+
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+
+CPU_BATCH_LIMITS = BatchLimits(64, 512)
+# vLLM's defaults for an NPU, and for a GPU of under 70 GiB. They depend only on the kind of device, so that
+# the hosts of one worker agree without asking their devices.
+ACCELERATOR_BATCH_LIMITS = BatchLimits(256, 2048)
 
 # A decode worker passes its chat template and parser names on to the gateways.
 _CHAT_ROLES = (*GATEWAY, "decode")
@@ -106,9 +119,11 @@ class EngineSettings:
         WORKERS, metavar="DIR", default_text="`$XDG_CACHE_HOME/daybreak`, else `~/.cache/daybreak`")
     prepare_only: bool = flag(
         False, "Fetch, check and [pack](models.md#packing-ahead) a worker's weights, then exit.")
-    max_num_seqs: Positive = flag(64, "Maximum sequences per batch.", ENGINES, metavar="N")
-    max_num_batched_tokens: Size = flag(
-        512, "Maximum tokens per step. Longer prompts use chunked prefill.", ENGINES, metavar="N")
+    max_num_seqs: Positive | None = flag(
+        None, "Maximum sequences per batch.", ENGINES, metavar="N", default_text="`64` on CPU, else `256`")
+    max_num_batched_tokens: Size | None = flag(
+        None, "Maximum tokens per step. Longer prompts use chunked prefill.",
+        ENGINES, metavar="N", default_text="`512` on CPU, else `2048`")
     kv_cache_memory_bytes: Size | None = flag(
         None, "Each worker's KV pool size, including any latent file.",
         ENGINES, metavar="BYTES", default_text="from memory beside the weights")
@@ -135,6 +150,15 @@ class EngineSettings:
     backend: BackendName | None = flag(
         None, "Internal: the backend that runs the operators.",
         WORKERS, default_text="the device's fastest", hidden=True)
+
+    @property
+    def batch_limits(self) -> BatchLimits:
+        """Return the limits on a step, with the device's defaults. An unresolved `auto` gets the CPU's."""
+        defaults = ACCELERATOR_BATCH_LIMITS if self.device in ("cuda", "npu") else CPU_BATCH_LIMITS
+        return BatchLimits(
+            self.max_num_seqs or defaults.max_num_seqs,
+            self.max_num_batched_tokens or defaults.max_num_batched_tokens,
+        )
 
 
 @dataclass(frozen=True)

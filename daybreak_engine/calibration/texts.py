@@ -196,8 +196,8 @@ def generate_sequences(
     engine = EngineCore(
         load_runner(settings, model),
         max_model_len=window,
-        max_num_seqs=settings.max_num_seqs,
-        max_num_batched_tokens=settings.max_num_batched_tokens,
+        max_num_seqs=settings.batch_limits.max_num_seqs,
+        max_num_batched_tokens=settings.batch_limits.max_num_batched_tokens,
     )
     sequences: list[list[int]] = []
     while (remaining := tokens - sum(map(len, sequences))) > 0:

@@ -41,8 +41,6 @@ _SHARED_SETTINGS = (
     "backend",
     "kv_cache_dtype",
     "max_model_len",
-    "max_num_seqs",
-    "max_num_batched_tokens",
     "enforce_eager",
 )
 
@@ -137,7 +135,8 @@ def handshake_settings(settings: Settings) -> Message:
 
     Each key is the name that an error message uses for the value, such as "--tensor-parallel-size".
     """
-    flags = {"--" + name.replace("_", "-"): getattr(settings, name) for name in _SHARED_SETTINGS}
+    values = {name: getattr(settings, name) for name in _SHARED_SETTINGS} | settings.batch_limits._asdict()
+    flags = {"--" + name.replace("_", "-"): value for name, value in values.items()}
     # The ranks capture their graphs together, and the shapes with drafts depend on this.
     drafts = settings.speculative_config.num_speculative_tokens if settings.speculative_config else 0
     return {"the protocol version": VERSION} | flags | {"num_speculative_tokens": drafts}

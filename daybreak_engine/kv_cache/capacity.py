@@ -98,7 +98,7 @@ def plan_capacity(
     """
     expects_neighbours = bool(settings.role) and host_memory is None and not has_memory_limit()
     host_memory = host_memory or memory_limit()
-    wanted_slots = SLOTS_PER_SEQUENCE * settings.max_num_seqs if slot_bytes else 0
+    wanted_slots = SLOTS_PER_SEQUENCE * settings.batch_limits.max_num_seqs if slot_bytes else 0
     longest = pages_per_sequence * page_bytes + wanted_slots * slot_bytes
     workers = 1 if settings.role else settings.prefill_workers + settings.decode
     if not device:  # Ranks share a host's memory, but each has an accelerator of its own.
@@ -116,7 +116,7 @@ def plan_capacity(
         else:
             budget = min(max(USUAL_BYTES, longest), memory + disk)
         # A small model would otherwise get millions of pages, each with its own bookkeeping.
-        budget = min(budget, 4 * settings.max_num_seqs * longest)
+        budget = min(budget, 4 * settings.batch_limits.max_num_seqs * longest)
     elif device and budget > device.free - device.step:
         raise SetupError(
             f"--kv-cache-memory-bytes asks for {budget} bytes, and the device has "
@@ -218,7 +218,11 @@ def _device_budget(settings: Settings, device: DeviceMemory, workers: int, min_b
             f"{workers} workers share it: use --prefill 0, or raise --gpu-memory-utilization from {share}"
         )
     else:
-        remedy = f"Raise --gpu-memory-utilization from {share}, or use a smaller --quantization"
+        sequences, tokens = settings.batch_limits
+        remedy = (
+            f"Raise --gpu-memory-utilization from {share}, use a smaller --quantization, or lower "
+            f"--max-num-seqs from {sequences} and --max-num-batched-tokens from {tokens}"
+        )
     raise SetupError(
         f"No memory is left for the KV pool. Of the device's {total} GiB, {left} are free; this worker's "
         f"weights take {held}, and its steps {step}. {remedy}."

@@ -110,7 +110,7 @@ class ModelRunner:
         self.block_bytes = BLOCK_TOKENS * token_bytes(layout, dtype)
         self.state_checkpoint_bytes = slot_bytes(layout)
         longest = -(-model.max_model_len // self.page_tokens)
-        max_rows, sequences = settings.max_num_batched_tokens, settings.max_num_seqs
+        sequences, max_rows = settings.batch_limits
         self.is_asynchronous = ops.accelerator is not None
         speculation = settings.speculative_config
         max_drafts = speculation.num_speculative_tokens if speculation else 0

@@ -18,10 +18,11 @@ from daybreak_engine.backends.ascend.backend import NATIVE, AscendBackend
 from daybreak_engine.backends.cpu.backend import CpuBackend
 from daybreak_engine.backends.reference import FUSIONS, Backend, PackedMatrices
 from daybreak_engine.numerics import Numerics
+from daybreak_engine.staging import Staging
 from quant.schemes import ZERO_POINTS
 
 # The Ascend backend writes these in plain tensor operations, because torch_npu has no kernels for them.
-ASCEND_TENSOR_CODE = ("causal_conv1d", "delta_rule", "pool_and_cache")
+ASCEND_TENSOR_CODE = ("causal_conv1d", "delta_rule", "pool_and_cache", "sample")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,16 @@ class BackendTraits:
     page_tokens: int
     format_extras: tuple[str, ...]
     largest_state: int | None
+
+    @property
+    def sampling_passes(self) -> int:
+        """Return how often sampling with no filter reads or writes a tensor the size of the logits."""
+        return 90 if self.name == "ascend" else 1  # Counted from the tensor code that makes the noise.
+
+    @property
+    def sampling_copies(self) -> int:
+        """Return how many tensors the size of the logits sampling with every option holds at once."""
+        return {"triton": 2, "ascend": 9}.get(self.name, 1)
 
     @classmethod
     def of(cls, backend: type[Backend], left_to_torch: tuple[str, ...] = ()) -> "BackendTraits":
@@ -139,6 +150,7 @@ class _DryAscend(AscendBackend):
 
     def __init__(self) -> None:
         self.device, self._metadata, self._rotary_tables = torch.device("cpu"), None, {}
+        self.staging = Staging(self.device)
 
     def fall_back(self, operator: str, cause: str) -> None:
         raise _DryRunStopped(cause)

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -13,6 +14,8 @@ from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.registry import load_image_processor
 from daybreak_core.architectures.state import StateLayout
 from daybreak_core.errors import SetupError
+from daybreak_core.sampling_params import SamplingParams
+from daybreak_engine.backends.sampling_inputs import SamplingBatch
 from daybreak_engine.distributed.kv_shards import shard_state
 from daybreak_engine.distributed.placement import Placement
 from daybreak_engine.kv_cache.pools import dtype_of, state_bytes
@@ -22,6 +25,7 @@ from daybreak_engine.models import build_network
 from daybreak_engine.models.decoder import DecoderLayer
 from daybreak_engine.runner.forward import PipelineStage
 from daybreak_engine.runner.persistent_batch import PersistentBatch, SequenceSpan, StepShape, step_of
+from daybreak_engine.runner.sampler import Sampler
 from daybreak_engine.shape_trace.declarations import TraceScope, concatenated_shape
 from daybreak_engine.shape_trace.packing import PackingEstimator
 from daybreak_engine.shape_trace.tracer import ShapeTracer, TracedGroup, zeros
@@ -36,7 +40,7 @@ class TextTrace:
     """Holds the operator calls that one token causes in the language model, and its activation sizes."""
 
     layers: list[Counter[Work]]  # The first includes the embedding, and the last excludes its MLP.
-    logits: Counter[Work]  # The last MLP, the final norm and the LM head, for each row that is sampled.
+    logits: Counter[Work]  # The last MLP, the final norm, the LM head and sampling, for each sampled row.
     transfer_bytes: list[int]  # For each layer, the bytes per token that it passes to the next.
     peak_bytes: int  # The peak size of one token's live activations.
 
@@ -144,7 +148,12 @@ class RankTrace:
             inputs.forward_batch(StepShape.of(step))
         )
         peak = tracer.peak_bytes
-        network.compute_logits(hidden)
+        sampler, first = Sampler(tracer, network.head, 1, 1), zeros([1], torch.int32)
+        options = sampler.set_row(0, SamplingParams(1, temperature=1.0), np.zeros(1, np.int32), 1)
+        sampler.sample(hidden, SamplingBatch(first, first, options))
+        (sampling,) = (work for work in logits if work.operator == "sample")
+        passes = self.packing.traits.sampling_passes
+        logits[sampling._replace(activation_bytes=passes * sampling.activation_bytes)] = logits.pop(sampling)
         return TextTrace(layers, logits, transfer_bytes, peak)
 
     def image(self, size: tuple[int, int]) -> ImageTrace:

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from daybreak_engine.backends.forward_batch import ForwardBatch, Int8Pages
 from daybreak_engine.backends.reference import FUSIONS, OPERATORS, Backend, IndexerInputs
+from daybreak_engine.backends.sampling_inputs import SamplingBatch, SamplingState, VocabShard
 from daybreak_engine.distributed.collectives import GroupCoordinator
 from daybreak_engine.shape_trace.work import RULES, CacheTensors, Work, work_of
 
@@ -138,7 +139,7 @@ def _shape_key(value: Any) -> Hashable:
         return _shape_key(list(vars(value).values()))
     if isinstance(value, list | tuple):
         return tuple(map(_shape_key, value))
-    return None if isinstance(value, ForwardBatch) else value
+    return None if isinstance(value, ForwardBatch | SamplingBatch | SamplingState | VocabShard) else value
 
 
 @dataclass(frozen=True, kw_only=True)

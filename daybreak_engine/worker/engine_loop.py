@@ -134,8 +134,8 @@ class EngineLoop:
         self.engine = EngineCore(
             runner,
             max_model_len=max_model_len,
-            max_num_seqs=settings.max_num_seqs,
-            max_num_batched_tokens=settings.max_num_batched_tokens,
+            max_num_seqs=settings.batch_limits.max_num_seqs,
+            max_num_batched_tokens=settings.batch_limits.max_num_batched_tokens,
             speculation=settings.speculative_config,
             async_scheduling=settings.async_scheduling,
             on_admit=self._report_admission,

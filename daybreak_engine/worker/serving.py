@@ -148,7 +148,9 @@ async def _start(
         model=model.name,
         fingerprint=runner.fingerprint,
         max_model_len=min(model.max_model_len, capacity),
-        max_num_seqs=min(settings.max_num_seqs, runner.num_slots or settings.max_num_seqs),
+        max_num_seqs=min(
+            settings.batch_limits.max_num_seqs, runner.num_slots or settings.batch_limits.max_num_seqs
+        ),
         device=runner.device,
         backend=runner.backend,
         block_bytes=runner.block_bytes,

@@ -14,7 +14,7 @@ from daybreak.v1.admin_pb2_grpc import AdminStub
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.node import Node
 from daybreak_core.mesh.zones import is_edge, reaches
-from daybreak_core.settings import DEFAULT_REVISION, Role, Settings
+from daybreak_core.settings import CPU_BATCH_LIMITS, DEFAULT_REVISION, Role
 from gateway.api_servers.counts import OpenCount, local_count
 from gateway.errors import UnavailableError
 from gateway.routing.bandwidth import LinkEstimates
@@ -60,7 +60,7 @@ class Router:
         # Set, and replaced, whenever the usable workers may have changed.
         self.changed = asyncio.Event()
         # How many sequences the decode workers run at once. While there are none, the last value stays.
-        self.num_slots = Settings.max_num_seqs
+        self.num_slots = CPU_BATCH_LIMITS.max_num_seqs
         self.loads, self.links = WorkerLoads(open_count), LinkEstimates(node)
         self.streams = WorkerStreams(node.channels, self._record_kv_usage)
         self._usable: dict[tuple[Role, str], list[Member]] = {}
@@ -345,7 +345,9 @@ class Router:
         workers = [m for m in ready if m.role in ("prefill", "decode") and m not in mismatched]
         self._context_limits = [m.max_model_len for m in workers if m.max_model_len]
         decoders = self.nearest([m for m in ready if m.role == "decode" and m not in mismatched])
-        self.num_slots = sum(m.max_num_seqs or Settings.max_num_seqs for m in decoders) or self.num_slots
+        self.num_slots = (
+            sum(m.max_num_seqs or CPU_BATCH_LIMITS.max_num_seqs for m in decoders) or self.num_slots
+        )
         self.loads.keep({member.id for member in members})
         far = [member for member in self._workers() if member.zone != zone]
         if self._node.members.redis_away:  # The link to other zones may be down.

@@ -142,3 +142,16 @@ def test_more_ranks_than_gpus_are_pointed_to_the_cpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with pytest.raises(SetupError, match="--device cpu"):
         claim_device(Settings(device="cuda", tensor_parallel_size=2), range(2), 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "limits"),
+    [
+        ({"device": "cpu"}, (64, 512)),
+        ({"device": "cuda"}, (256, 2048)),
+        ({"device": "npu", "max_num_seqs": 8}, (8, 2048)),
+        ({"device": "npu", "max_num_batched_tokens": 512}, (256, 512)),
+    ],
+)
+def test_the_batch_limits_default_by_device(options, limits):
+    assert Settings(**options).batch_limits == limits

@@ -11,21 +11,24 @@ from safetensors.torch import load_file
 
 from daybreak_cli.tools.plan.footprint import footprint_of
 from daybreak_core.architectures.registry import FAMILIES, load_image_processor, open_model
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
 from daybreak_engine.backends import Backend
 from daybreak_engine.backends.cpu.backend import CpuBackend
 from daybreak_engine.backends.reference import OPERATORS
 from daybreak_engine.distributed.collectives import GroupCoordinator
 from daybreak_engine.distributed.placement import Placement
+from daybreak_engine.engine import EngineCore
 from daybreak_engine.layers.parameters import Matrix, WeightScope
 from daybreak_engine.models import build_network
 from daybreak_engine.numerics import choose_numerics
 from daybreak_engine.runner.model_runner import ModelRunner
+from daybreak_engine.scheduler.request import EngineCoreRequest
 from daybreak_engine.shape_trace.backends import BackendTraits, coverage, traits_of
 from daybreak_engine.shape_trace.packing import PackingEstimator
 from daybreak_engine.shape_trace.rank import RankTrace
 from daybreak_engine.weights.loader import load_model
-from testkit.engine import all_logits, embeddings_of
+from testkit.engine import embeddings_of
 from tests.quant.formats import convert
 from tests.quant.test_formats import FORMATS
 
@@ -87,8 +90,9 @@ def test_a_trace_has_the_calls_of_a_real_step(checkpoint, family, monkeypatch):
             return operator(*arguments, **named)
 
         monkeypatch.setattr(loaded.ops, name, counted)
-    all_logits(runner, [5])
-    del calls["copy"]  # The runner copies the logits itself, outside the model.
+    engine = EngineCore(runner, max_model_len=256, **settings.batch_limits._asdict())
+    engine.generate([EngineCoreRequest([5], SamplingParams(1, temperature=1.0))])
+    del calls["copy"]  # The runner copies the hidden states itself, outside the model.
     trace, traced = rank_trace_of(settings).text, Counter()
     for work, count in sum(trace.layers, trace.logits).items():
         traced[work.operator] += count

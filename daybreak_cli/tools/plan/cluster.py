@@ -8,8 +8,8 @@ Each role is sized separately:
 - The shared KV store gets enough nodes to keep up with the transfers, and to keep every replica of the KV
   blocks and recurrent state checkpoints in memory for --cache-seconds.
 
-All of a worker's KV transfers pass through one process, however many ranks the worker has. If requests have
-much KV, that process's transfer rate can determine the number of workers, instead of the devices' speed.
+Each rank transfers its own shard of the KV. If requests have much KV, a rank's transfer rate can determine
+the number of workers, instead of the devices' speed.
 """
 
 import math
@@ -28,11 +28,13 @@ from daybreak_cli.tools.plan.workers import (
     ParallelSizes,
     PlannedWorker,
 )
-from daybreak_core.settings import Settings
+from daybreak_core.settings import CPU_BATCH_LIMITS, Settings
 
 MAX_UTILIZATION = 0.8  # Queueing delay grows steeply once a node is busier than this.
 MAX_SEQUENCES, MAX_PROMPTS_IN_A_STEP = 256, 32
 DEVICE_CHUNKS = (512, 2048, 8192)  # The values of --max-num-batched-tokens to try on an accelerator.
+# Each role gets only a small limit for the other role's kind of batch, which leaves more memory for KV.
+PREFILL_SEQUENCES, DECODE_CHUNK = 2 * MAX_PROMPTS_IN_A_STEP, 512
 VISION_SLACK = 0.25  # The vision nodes' fraction of the time that --ttft leaves for queueing.
 MAX_NODES = 10**9
 
@@ -118,9 +120,7 @@ def smallest_worker(
     fit too. Decode context parallelism is considered only if no worker fits without it.
     """
     for worker in _workers_that_fit(planner, request):
-        if memory := _memory_if_fits(
-            planner, request, worker, Settings.max_num_seqs, Settings.max_num_batched_tokens
-        ):
+        if memory := _memory_if_fits(planner, request, worker, *worker.settings.batch_limits):
             return worker, memory
     return None
 
@@ -167,7 +167,7 @@ def _workers_that_fit(planner: CapacityPlanner, request: PlannedRequest) -> Iter
     for context_parallel in (False, True):
         found = False
         for worker in planner.workers(MAX_RANKS, context_parallel):
-            if _memory_if_fits(planner, request, worker, 1, Settings.max_num_batched_tokens):
+            if _memory_if_fits(planner, request, worker, 1, DECODE_CHUNK):
                 found = True
                 yield worker
         if found:
@@ -242,7 +242,7 @@ class _ClusterSizer:
         assumes the largest batch, up to `MAX_SEQUENCES`, that meets both limits, and also covers the KV
         transfers. The predicted latency assumes the smallest batch that keeps up with the request rate.
         """
-        request, rows = self._request, Settings.max_num_batched_tokens
+        request, rows = self._request, DECODE_CHUNK
         replicas = worker.parallel_config.dp_size
 
         def is_too_many(sequences: int) -> bool:
@@ -259,9 +259,8 @@ class _ClusterSizer:
         if not (max_batch := bisect_right(batches, False, key=is_too_many)):
             return
         compute_load = self._rate / throughput(max_batch)
-        transfer_load = self._rate * request.seconds_to_transfer(
-            request.transfer_bytes + request.stored_reply_bytes
-        )
+        transfer = request.seconds_to_transfer(request.transfer_bytes + request.stored_reply_bytes, worker)
+        transfer_load = self._rate * transfer / replicas
         count = _min_nodes(max(compute_load, transfer_load), lambda _: True)
         typical_batch = 1 + bisect_left(
             batches[: max_batch - 1], True, key=lambda n: count * throughput(n) >= self._rate
@@ -328,14 +327,14 @@ class _ClusterSizer:
         `MAX_PROMPTS_IN_A_STEP`.
         """
         request = self._request
-        for rows in (Settings.max_num_batched_tokens,) if self._planner.on_cpu else DEVICE_CHUNKS:
+        for rows in (CPU_BATCH_LIMITS.max_num_batched_tokens,) if self._planner.on_cpu else DEVICE_CHUNKS:
             for prompts in sorted({1, max(1, min(rows // request.num_new_tokens, MAX_PROMPTS_IN_A_STEP))}):
                 if memory := _memory_if_fits(
-                    self._planner, request, worker, Settings.max_num_seqs, rows, prompts
+                    self._planner, request, worker, PREFILL_SEQUENCES, rows, prompts
                 ):
                     time, service = request.prefill(worker, rows, prompts)
-                    delay = request.seconds_to_transfer(request.fetched_bytes)
-                    delay += request.transfer_delay(time.seconds, rows)
+                    delay = request.seconds_to_transfer(request.fetched_bytes, worker)
+                    delay += request.transfer_delay(worker, time.seconds, rows)
                     yield _PrefillOption(worker, memory, rows, prompts, time, service, time.seconds + delay)
 
     def _prefill_pool(self, option: _PrefillOption, allowed: float) -> NodePool:
@@ -346,33 +345,29 @@ class _ClusterSizer:
         """
         request, replicas = self._request, option.worker.parallel_config.dp_size
         transfer = request.seconds_to_transfer(
-            request.fetched_bytes + request.transfer_bytes + request.stored_prompt_bytes
+            request.fetched_bytes + request.transfer_bytes + request.stored_prompt_bytes, option.worker
         )
         compute_load, transfer_load = self._rate * option.service / option.prompts, self._rate * transfer
 
         def latency(count: int) -> float:
-            """Return the mean time to the first token with `count` workers.
-
-            Each data-parallel replica computes separately, but all of a worker's replicas share one process
-            for KV transfer.
-            """
+            """Return the mean time to the first token with `count` workers of independent replicas."""
             queued = waiting_seconds(option.service, compute_load, count * replicas)
-            return option.seconds + queued + waiting_seconds(transfer, transfer_load, count)
+            return option.seconds + queued + waiting_seconds(transfer, transfer_load, count * replicas)
 
-        load = max(compute_load / replicas, transfer_load)
+        load = max(compute_load, transfer_load) / replicas
         count = _min_nodes(load, lambda n: latency(n) <= allowed)
         return NodePool(
             count,
             count * option.worker.parallel_config.world_size,
             load / count,
-            "link" if transfer_load > compute_load / replicas else option.time.limit,
+            "link" if transfer_load > compute_load else option.time.limit,
             Phase.of(option.time, option.prompts * request.num_new_tokens * replicas),
             option.worker.parallel_sizes,
             option.memory,
-            Settings.max_num_seqs,
+            PREFILL_SEQUENCES,
             option.rows,
             latency(count),
-            count > 1 and transfer_load > compute_load / replicas,
+            count > 1 and transfer_load > compute_load,
         )
 
     def _fastest_prefill(self) -> _PrefillOption:

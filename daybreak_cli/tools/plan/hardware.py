@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 PROFILES = Path(__file__).with_name("profiles")
 LOCAL = "local"
-MEASUREMENT_VERSION = 2  # Increase this when the microbenchmark or the kernels' speed changes.
+MEASUREMENT_VERSION = 3  # Increase this when the microbenchmark or the kernels' speed changes.
 # If other processes used more than this fraction of the cores, a measurement is used once and not cached.
 MAX_DISTURBANCE = 0.25
 
@@ -77,8 +77,8 @@ class Hardware(BaseModel):
     eager_call_microseconds: Delay = 25.0
     collective_microseconds: Delay = 20.0
     step_microseconds: Delay = 500.0
-    # Sampling and streaming one token. The local profile includes the gateway's and the client's part.
-    token_microseconds: Delay = 100.0
+    # A worker's host time for one token. The local profile includes sampling, the gateway and the client.
+    token_microseconds: Delay = 20.0
 
     sources: dict[str, str] = {}
 

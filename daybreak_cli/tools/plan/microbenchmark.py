@@ -34,8 +34,6 @@ from quant.schemes import Precision, format_for
 
 SIDE, ROWS, CONTEXT, HEADS, KV_HEADS, HEAD = 2048, 256, 1024, 16, 4, 128
 ROUNDS, CALLS, VOCABULARY = 9, 100, 1 << 16
-# A token goes to the gateway and then to the client. On one machine, both hops use the worker's cores.
-HOPS = 2
 # A bandwidth test must read far more than the CPU caches hold, and their size grows with the core count.
 MIN_UNCACHED_BYTES, UNCACHED_BYTES_PER_THREAD = 256 << 20, 16 << 20
 MATMULS: dict[Arithmetic, tuple[Quantization, Precision]] = {
@@ -98,7 +96,8 @@ def measure(threads: int | None) -> Hardware:
         bandwidth_efficiency=1.0,
         recorded_call_microseconds=1e6 / rates["captured"],
         eager_call_microseconds=1e6 / rates["eager"],
-        token_microseconds=1e6 * (1 / rates["sampling"] + HOPS * asyncio.run(_message_seconds())),
+        # A token is a message of its own only from the gateway to the client, which share the worker's cores.
+        token_microseconds=1e6 * (1 / rates["sampling"] + asyncio.run(_message_seconds())),
         sources={
             "rates": f"Measured on {time.strftime('%Y-%m-%d')}, as the medians of {ROUNDS} rounds.",
             "network, transfer, collectives, step": "Assumed: the defaults.",

@@ -114,7 +114,7 @@ def _pool_notes(plan: CapacityPlan, hardware: Hardware) -> Iterator[str]:
     if transfer_bound := [role for role, pool in roles.items() if pool.follows_transfers]:
         yield (
             f"The number of {' and '.join(transfer_bound)} nodes follows from the profile's "
-            "transfer_gb_per_second: each transfers KV through one process, at "
+            "transfer_gb_per_second: each rank transfers its shard of the KV at "
             f"{hardware.transfer_gb_per_second:g} GB per second. "
             "Measure that on your hosts with `python -m benchmarks.kv_cache.transfer`."
         )

@@ -103,19 +103,24 @@ class PlannedRequest:
         """Return the bytes of `tokens` tokens of KV and `state_checkpoints` copies of the recurrent state."""
         return tokens * self._token_bytes + state_checkpoints * self._state_checkpoint_bytes
 
-    def seconds_to_transfer(self, size: float) -> float:
-        """Return the seconds that one process takes to send or receive `size` bytes of KV."""
-        return size / self._transfer_rate
+    def seconds_to_transfer(self, size: float, worker: PlannedWorker | None = None) -> float:
+        """Return the seconds in which a replica of `worker`, or else a store node, moves `size` bytes of KV.
 
-    def transfer_delay(self, prefill_seconds: float, rows: int) -> float:
+        A worker's ranks move their own shards at the same time, so the fullest rank sets the pace.
+        """
+        share = worker.rank_kv_bytes(self.num_prompt_tokens) / self.transfer_bytes if worker else 1
+        return size * share / self._transfer_rate
+
+    def transfer_delay(self, worker: PlannedWorker, prefill_seconds: float, rows: int) -> float:
         """Return the seconds from the end of prefill until the decode worker has all the prompt's KV.
 
-        Prefill takes `prefill_seconds`, in chunks of `rows` tokens. KV is sent while later chunks are
-        computed, so usually only the last chunk's KV is left to send.
+        Prefill on `worker` takes `prefill_seconds`, in chunks of `rows` tokens. KV is sent while later chunks
+        are computed, so usually only the last chunk's KV is left to send.
         """
         last = self._bytes((self.num_new_tokens - 1) % rows + 1)
         return max(
-            self.seconds_to_transfer(last), self.seconds_to_transfer(self.transfer_bytes) - prefill_seconds
+            self.seconds_to_transfer(last, worker),
+            self.seconds_to_transfer(self.transfer_bytes, worker) - prefill_seconds,
         )
 
     def prefill(self, worker: PlannedWorker, rows: int, prompts: int = 1) -> tuple[TimeBreakdown, float]:
@@ -139,13 +144,14 @@ class PlannedRequest:
         The keys are "vision" (one image, and absent if `image` is None), "prefill", "hand_over" (the whole KV
         transfer from prefill to decode, as if none of it overlapped prefill) and "decode" (one token).
         """
-        rows = Settings.max_num_batched_tokens
+        rows = worker.settings.batch_limits.max_num_batched_tokens
         prefill, _ = self.prefill(worker, rows)
         phases = {"vision": Phase.of(self.image, self.image_tokens)} if self.image else {}
         return phases | {
             "prefill": Phase.of(prefill, self.num_new_tokens),
             "hand_over": Phase.of(
-                TimeBreakdown(link=self.seconds_to_transfer(self.transfer_bytes)), self.num_prompt_tokens
+                TimeBreakdown(link=self.seconds_to_transfer(self.transfer_bytes, worker)),
+                self.num_prompt_tokens,
             ),
             "decode": Phase.of(self.decode(worker, 1), 1),
         }

@@ -99,7 +99,7 @@ class CostModel:
     def host(self, tokens: float) -> TimeBreakdown:
         """Return the CPU time that is spent outside the model to schedule a step and emit `tokens` tokens.
 
-        Emitting a token covers sampling it and streaming it.
+        Emitting a token covers updating its request and streaming it.
         """
         hardware = self._hardware
         return TimeBreakdown(

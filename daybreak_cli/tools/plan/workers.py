@@ -1,8 +1,8 @@
 """Lists candidate parallel sizes for a model, and predicts the memory and speed of a worker with each.
 
 A device's memory is the sum of the weights in the backend's formats, the KV cache that the engine's own
-`plan_capacity` chooses, a step's activations and logits, and the runtime. On a CPU, the KV cache becomes
-resident only as it fills.
+`plan_capacity` chooses, a step's activations and logits, the sampler's state, and the runtime. On a CPU, the
+KV cache becomes resident only as it fills.
 """
 
 import contextlib
@@ -59,7 +59,7 @@ class MemoryEstimate:
 
     weights: int
     pool: int  # The KV cache pages and state slots.
-    steps: int  # A step's activations and logits.
+    steps: int  # A step's activations and logits, and the sampler's state.
     runtime: int  # The process without a model.
     total: int
     # The tokens and state slots that each data-parallel replica's KV cache holds.
@@ -119,7 +119,9 @@ class CapacityPlanner:
                 parallel_sizes = ParallelSizes(
                     tensor, stages, replicas, context, expert_parallel, -(-ranks // per_host)
                 )
-                settings = replace(self.settings, role="decode", **vars(parallel_sizes))
+                settings = replace(
+                    self.settings, role="decode", device=self.hardware.device, **vars(parallel_sizes)
+                )
                 try:
                     check_parallel_sizes(
                         ParallelConfig.of(settings),
@@ -209,6 +211,11 @@ class PlannedWorker:
             for stage in self._stages
         ]
 
+    def rank_kv_bytes(self, tokens: int) -> float:
+        """Return the most KV and recurrent state that any one rank holds for a request of `tokens` tokens."""
+        page_tokens = self._planner.packing.traits.page_tokens * self.parallel_config.dcp_size
+        return max(tokens / page_tokens * page + slot for page, slot, _ in self._sizes)
+
     def _rank_memory(
         self, settings: Settings, sizes: tuple[int, int, int | None], weights: int
     ) -> MemoryEstimate:
@@ -221,10 +228,14 @@ class PlannedWorker:
         total, runtime = (
             int(gib * 2**30) for gib in (planner.hardware.memory_gib, planner.hardware.runtime_gib)
         )
-        logits = settings.max_num_seqs * planner.model.architecture.vocab_size * 4
+        sequences, rows = settings.batch_limits
+        row_bytes = 4 * len(self.rank_trace.network.head.shard.token_ids)  # One row of this rank's logits.
+        logits = sequences * row_bytes * planner.packing.traits.sampling_copies
         # Doubled, because an accelerator's graphs have their own memory, and the CPU rounds allocations up to
         # powers of two.
-        steps = 2 * (settings.max_num_batched_tokens * self.rank_trace.text.peak_bytes + logits)
+        steps = 2 * (rows * self.rank_trace.text.peak_bytes + logits)
+        # Each sequence has a row of logit biases and one of token counts. A CPU touches only those in use.
+        steps += 0 if planner.on_cpu else 2 * (sequences + 1) * row_bytes
         device = None if planner.on_cpu else DeviceMemory(total, total - runtime - weights, weights, steps)
         page_tokens = planner.packing.traits.page_tokens * self.parallel_config.dcp_size
         pages_per_sequence = -(-planner.model.max_model_len // page_tokens)
@@ -256,7 +267,11 @@ class PlannedWorker:
             times[-1] = times[-1].plus(
                 cost_model.time(self.rank_trace.text.logits, replace(step, rows=sampled), self._peers)
             )
-        return [*times[:-1], times[-1].plus(cost_model.host(sampled))]
+        host = cost_model.host(sampled)
+        # An accelerator runs a step while the host prepares the next, unless every MoE layer makes it wait.
+        if not self._planner.on_cpu and not config.exchanges_tokens:
+            host = TimeBreakdown(overhead=max(0.0, host.seconds - times[-1].seconds))
+        return [*times[:-1], times[-1].plus(host)]
 
     def decode(self, sequences: int, context: float) -> TimeBreakdown:
         """Return the time per output token, for a batch of `sequences` with `context` tokens each.

@@ -63,6 +63,7 @@ prefill:
     pipeline-parallel-size: 8
     enable-expert-parallel: true
     max-num-batched-tokens: 8192
+    max-num-seqs: 64
   autoscaling: {maxReplicas: 4, latency: 2}
 
 decode:
@@ -72,6 +73,9 @@ decode:
     tensor-parallel-size: 8
     data-parallel-size: 8
     enable-expert-parallel: true
+    # The weights leave too little memory for the default batch.
+    max-num-seqs: 64
+    max-num-batched-tokens: 512
   autoscaling:
     maxReplicas: 6
     # Three quarters of what a group can run: 8 data-parallel replicas with 64 sequences each.
