@@ -54,7 +54,7 @@ class Gateway:
         self.catalog = Catalog(settings, model, node, self.metrics, coordinator)
         self.admission = Admission(settings, node, self.catalog, coordinator)
         self._traffic = Traffic(node, self.catalog)
-        self.rollouts = Rollouts(node, self.catalog, self._traffic)
+        self.rollouts = Rollouts(node, self.catalog, self._traffic, coordinator)
         self.trace_listeners: list[TraceListener] = []
         self._fetcher = ImageFetcher(settings.allowed_media_domains)
         self._running: set[Generation] = set()

@@ -122,13 +122,16 @@ class Coordinator(CanaryServicer):
 
     async def GetStats(self, request: GetStatsRequest, context: object) -> GetStatsResponse:
         """Return the canary statistics of all API servers, which `daybreak rollout` adds up."""
-        answers = await self._ask_all(messages.GetCanaryStats(request.rollout))
-        known = self._canary_stats[request.rollout]
+        return GetStatsResponse.FromString(await self._collect_canary_stats(request.rollout))
+
+    async def _collect_canary_stats(self, rollout: str) -> bytes:
+        answers = await self._ask_all(messages.GetCanaryStats(rollout))
+        known = self._canary_stats[rollout]
         known |= answers
         rollouts = {split.rollout for split in self._node.members.splits.by_model.values()}
         for ended in self._canary_stats.keys() - rollouts:
             del self._canary_stats[ended]
-        return GetStatsResponse.FromString(b"".join(known.values()))  # Protobuf joins the repeated fields.
+        return b"".join(known.values())  # Protobuf reads this as one message, with the lists joined.
 
     async def _serve(self) -> None:
         await self._all_listening.wait()
@@ -203,6 +206,8 @@ class Coordinator(CanaryServicer):
                 return self._scrape()
             case messages.GetActivity():
                 return self._describe_activity()
+            case messages.GetCanaryStats(rollout):
+                return self._collect_canary_stats(rollout)
             case messages.ChargeOffline(tenant, amounts, must_fit):
                 return self._quotas.charge_offline(tenant, amounts, must_fit=must_fit)
             case messages.Record():

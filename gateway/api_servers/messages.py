@@ -135,13 +135,13 @@ class SendReport(_Message):
     """Asks for a `Report` now. The empty reply follows it."""
 
 
+# In both directions: the coordinator passes these on to the API servers.
+
+
 class GetCanaryStats(_Message):
     """Asks for a rollout's statistics. The reply is a serialized `GetStatsResponse`."""
 
     rollout: str
-
-
-# In both directions: the coordinator passes these on to the other API servers.
 
 
 class Record(_Message):

@@ -79,6 +79,9 @@ class RemoteQueue:
         if tickets:
             self._report_capacity()
             self._link.send(Leave(tickets))
+        if not self._ticket_of:
+            # An idle process follows no changes, so another's report may replace its own meanwhile.
+            self._reported = None
 
     def _describe(self, entry: QueueEntry) -> Choice:
         """Return the entry's description for the coordinator, giving it a ticket if it has none."""

@@ -22,6 +22,8 @@ from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.node import Node
 from daybreak_core.mesh.traffic_split import TrafficSplit
 from daybreak_core.tasks import is_cancelling
+from gateway.api_servers.client import CoordinatorClient
+from gateway.api_servers.messages import GetCanaryStats
 from gateway.errors import NotFoundError, UnavailableError, quoted
 from gateway.revisions.catalog import Catalog
 from gateway.revisions.revision import Revision
@@ -46,8 +48,10 @@ class Rollouts(CanaryServicer):
     command may retry it.
     """
 
-    def __init__(self, node: Node, catalog: Catalog, traffic: Traffic) -> None:
-        self._node, self._catalog, self._traffic = node, catalog, traffic
+    def __init__(
+        self, node: Node, catalog: Catalog, traffic: Traffic, coordinator: CoordinatorClient | None
+    ) -> None:
+        self._node, self._catalog, self._traffic, self._coordinator = node, catalog, traffic, coordinator
         # By rollout id: when this gateway last saw its lease, or a worker of its retiring revision.
         self._needed_at: dict[str, float] = {}
 
@@ -158,6 +162,8 @@ class Rollouts(CanaryServicer):
         request = GetStatsRequest(rollout=rollout)
         if gateway.id == self._node.id:
             return self.own_stats(rollout)
+        if self._coordinator and gateway.id == self._coordinator.member.id:
+            return GetStatsResponse.FromString(await self._coordinator.link.call(GetCanaryStats(rollout)))
         with contextlib.suppress(grpc.aio.AioRpcError):
             stub = CanaryStub(self._node.channels.get(gateway.address))
             return await stub.GetStats(request, timeout=STATS_TIMEOUT_SECONDS)

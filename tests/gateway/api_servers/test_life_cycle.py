@@ -11,7 +11,8 @@ import httpx
 import pytest
 
 import daybreak
-from daybreak.errors import ERROR_CODE_KEY, STEP_FAILED
+from daybreak.errors import ERROR_CODE_KEY
+from daybreak_core.errors import STEP_FAILED
 from gateway.api_servers.coordinator import MAX_MISSED_REPORTS
 from testkit.mesh import processes
 from testkit.mesh.processes import FREE_PORTS, Server, alive, eventually
