@@ -235,7 +235,9 @@ class CostModel:
         options = [(m, cost) for m, cost in options if _has_room(m, loads[m.id])] or options
         best = min(cost for _, cost in options)
         for member, cost in options:
-            if not loads[member.id].last_turn and not session and cost <= best + NEW_WORKER_SECONDS:
+            # A worker that this process has never used may have calls from another API server.
+            is_new = not (loads[member.id].last_turn or loads[member.id].calls)
+            if is_new and not session and cost <= best + NEW_WORKER_SECONDS:
                 return member
 
         def preference(member: Member) -> tuple[int, bytes, int, int]:
