@@ -174,7 +174,7 @@ def write_update(output: EngineCoreOutput) -> sequence_pb2.SequenceUpdate:
     message = sequence_pb2.SequenceUpdate(
         offset=output.offset,
         token_ids=output.token_ids,
-        finish_reason=output.finish_reason,
+        finish_reason=output.finish_reason or "",
         num_computed_tokens=output.num_computed_tokens,
     )
     if output.logprobs:
