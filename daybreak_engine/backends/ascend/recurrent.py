@@ -142,9 +142,12 @@ def _within_chunks(q: Tensor, k: Tensor, total: Tensor, beta: Tensor) -> tuple[T
 def _blocks(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Return (identity, masks), the constants for inverting a [size, size] triangular matrix block by block.
 
-    Mask i selects the lower left quarter of each diagonal block of side 2^(i + 1).
+    Mask i selects the lower left quarter of each diagonal block of side 2^(i + 1). The constants are made on
+    the device, because a size may first occur during serving, where an upload would wait for the step in
+    flight.
     """
-    later, earlier = torch.arange(size)[:, None], torch.arange(size)
-    levels = torch.arange(size.bit_length() - 1)[:, None, None]
-    corners = ((later ^ earlier) >> levels == 1) & (later > earlier)
-    return torch.eye(size).to(device), corners.float().to(device)
+    index, corners = torch.arange(size, dtype=torch.float32, device=device), []
+    for level in range(size.bit_length() - 1):
+        block, pair = (index / 2**level).floor(), (index / 2 ** (level + 1)).floor()
+        corners.append((pair[:, None] == pair) & (block[:, None] > block))
+    return (index[:, None] == index).float(), torch.stack(corners).float()
