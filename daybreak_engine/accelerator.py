@@ -27,6 +27,22 @@ class DeviceMemory:
     step: int  # Needed by running steps on top of `held`.
 
 
+@dataclass(frozen=True)
+class _DeviceEvent:
+    """Lets any thread use an event. torch_npu's events do not select their device themselves."""
+
+    event: Event
+    accelerator: "Accelerator"
+
+    def query(self) -> bool:
+        self.accelerator.make_current()
+        return self.event.query()
+
+    def synchronize(self) -> None:
+        self.accelerator.make_current()
+        self.event.synchronize()
+
+
 class Accelerator(Staging):
     """Manages one GPU or NPU: asynchronous copies, events, the copy stream, and memory measurement.
 
@@ -59,12 +75,10 @@ class Accelerator(Staging):
         return out.copy_(staged, non_blocking=True)
 
     def record(self) -> Event:
-        event: Event = self.runtime.Event(blocking=True)  # Without `blocking`, a waiting thread spins.
+        # Without `blocking`, a thread that waits for CUDA spins. torch_npu accepts the flag and ignores it.
+        event: Event = self.runtime.Event(blocking=True)
         self.runtime.current_stream(self._index).record_event(event)
-        return event
-
-    def wait_event(self, event: Event) -> None:
-        self.runtime.current_stream(self._index).wait_event(event)
+        return _DeviceEvent(event, self)
 
     def make_current(self) -> None:
         """Make this device the calling thread's current one. A new thread has none."""
@@ -75,10 +89,8 @@ class Accelerator(Staging):
         self.runtime.current_stream(self._index).synchronize()
 
     @contextmanager
-    def copying(self, after: Event | None = None) -> Iterator[None]:
+    def copying(self) -> Iterator[None]:
         self.make_current()
-        if after is not None:
-            after.synchronize()  # If the copy stream waited instead, it would hold up other threads' copies.
         with self.copy_lock, self.runtime.stream(self._copy_stream):
             try:
                 yield

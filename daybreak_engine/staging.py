@@ -83,15 +83,12 @@ class Staging:
         """Return an event that marks the end of the work enqueued so far on the current stream."""
         return _PastEvent()
 
-    def wait_event(self, event: Event) -> None:
-        """Make the current stream's later work wait for `event`. The host does not wait."""
-
     @contextmanager
-    def copying(self, after: Event | None = None) -> Iterator[None]:
+    def copying(self) -> Iterator[None]:
         """Run the enclosed device work on the copy stream, and wait for it on exit. Any thread may use this.
 
-        The work waits for other copies, for graph capture, and for the event `after`. It overlaps all steps
-        that were enqueued after that event, so it must not touch memory that those steps write.
+        The work waits for other copies and for graph capture, but not for steps. Before touching memory that
+        a step in flight writes, wait for an event that was recorded after that step.
         """
         yield
 

@@ -36,9 +36,6 @@ class Stream(_Point):
         event.steps = self.steps
         return event
 
-    def wait_event(self, event: Event) -> None:
-        self.steps = max(self.steps, event.steps)
-
 
 class Runtime:
     """Stands in for `torch.cuda` on one rank of a simulated card."""

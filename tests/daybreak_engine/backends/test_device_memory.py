@@ -81,14 +81,16 @@ def test_a_staging_buffer_that_is_touched_too_early_gives_a_wrong_result(acceler
 
 
 @pytest.mark.parametrize("is_ordered", [True, False])
-def test_the_copy_stream_follows_a_step_only_if_told_to(accelerator, is_ordered):
+def test_the_copy_stream_sees_a_step_only_after_its_event(accelerator, is_ordered):
     page = torch.zeros(4, device=DEVICE)
     accelerator.synchronize()
     page += 1
     step = accelerator.record()
 
     def read():
-        with accelerator.copying(step if is_ordered else None):
+        if is_ordered:
+            step.synchronize()
+        with accelerator.copying():
             download = accelerator.download(page)
         return download.result()[0].tolist()
 

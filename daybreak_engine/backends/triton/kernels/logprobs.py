@@ -26,8 +26,8 @@ TOP, INF = tl.constexpr(MAX_TOP_LOGPROBS), tl.constexpr(float("inf"))
 @triton.jit
 def _logsumexp(x):
     peak = tl.max(x, 1)[:, None]
-    peak = tl.where(peak == -INF, 0.0, peak)
-    return peak + tl.log(tl.sum(tl.exp(x - peak), 1)[:, None])
+    total = tl.sum(tl.exp(x - tl.where(peak == -INF, 0.0, peak)), 1)[:, None]
+    return peak + tl.log(tl.where(peak == -INF, 1.0, total))
 
 
 @triton.jit
