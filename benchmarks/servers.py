@@ -12,7 +12,7 @@ import psutil
 
 from testkit.mesh.processes import Mesh
 
-ROLES = ("gateway", "vision", "prefill", "decode", "kvstore")
+ROLES = ("gateway", "vision", "prefill", "decode", "kvstore", "api-server")
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,9 @@ table of its full length.
 
 The measurement begins a second after every client has its second token. "Busy" is the share of the time in
 which the decode worker's card runs a step. A busy card may still run half-empty batches, so "Batch" is the
-tokens that clients received for each step. "Gap" is the time between two arrivals of a stream's tokens at the
-client. CPU use is in percent of one core, and all processes share the host's cores with the client.
+mean number of sequences in a step, with any padding. If the clients receive fewer tokens a second than the
+card samples, beyond that padding, the gateway is falling behind. "Gap" is the time between two arrivals of a
+stream's tokens at the client. CPU use is in percent of one core, and the client shares the server's cores.
 """
 
 import argparse
@@ -79,6 +80,7 @@ class Result:
     busy_share: float
     longest_idle: float
     batch: float
+    card_tokens_per_second: float
     tokens_per_second: float
     median_gap: float
     p99_gap: float
@@ -86,7 +88,8 @@ class Result:
     cpu_shares: dict[str, float]
 
     HEADING = (
-        "| Case | Busy | Longest idle, ms | Batch | Tokens/s | Gap: median, p99, longest, ms | CPU, % |\n"
+        "| Case | Busy | Longest idle, ms | Batch | Tokens/s: card, clients | Gap: median, p99, longest, ms "
+        "| CPU, % |\n"
         "|---|---|---|---|---|---|---|"
     )
 
@@ -96,7 +99,8 @@ class Result:
         )
         gaps = f"{self.median_gap:.1f}, {self.p99_gap:.1f}, {self.longest_gap:.1f}"
         card = f"{self.busy_share:.1%} | {self.longest_idle:.1f} | {self.batch:.0f}"
-        return f"| `{name}` | {card} | {self.tokens_per_second:,.0f} | {gaps} | {cpu} |"
+        rates = f"{self.card_tokens_per_second:,.0f}, {self.tokens_per_second:,.0f}"
+        return f"| `{name}` | {card} | {rates} | {gaps} | {cpu} |"
 
 
 def write_model(folder: Path) -> Path:
@@ -150,7 +154,8 @@ async def measure(mesh: SimulatedMesh, case: Case, seconds: float) -> Result:
     return Result(
         card.busy_share,
         1e3 * card.longest_idle,
-        tokens / (card.busy_share * seconds / STEP_SECONDS),
+        card.mean_sequences,
+        card.mean_sequences * card.busy_share / STEP_SECONDS,
         tokens / seconds,
         *(1e3 * np.percentile(gaps, [50, 99, 100])).tolist(),
         {name: own / seconds for name, own in spent.items()},
