@@ -264,7 +264,7 @@ def main() -> None:
         flags = ["--kv-cache-memory-bytes", "256M"]
         if not args.model:
             flags = ["--kv-cache-memory-bytes", "16M", "--cache-dir", folder, "--threads", 1]
-            flags += ["--max-model-len", 4096, "--max-num-seqs", 16]  # The pool has a state slot for each.
+            flags += ["--max-model-len", 4096, "--max-num-seqs", 12]  # The pool has a state slot for each.
         flags += [
             "--redis",
             server.url,
