@@ -64,13 +64,13 @@ class DirectMemory:
         alike = list(takewhile(lambda cached: self.formats.get(cached.place.kind) in formats, found))
         if not alike:
             return None
-        blocks, slots = (self._starts[kind].tolist() if kind in self._starts else [] for kind in _KINDS)
+        starts = {kind: addresses.tolist() for kind, addresses in self._starts.items()}
         return pb.Locations(
             segment=self.engine.segment,
             numbers=[cached.place.number for cached in alike],
             stamps=[cached.stamp for cached in alike],
-            block_regions=blocks,
-            slot_regions=slots,
+            block_regions=starts.get(FrameKind.BLOCK, []),
+            slot_regions=starts.get(FrameKind.STATE_CHECKPOINT, []),
         )
 
     async def probe(self, locations: pb.Locations) -> bool:

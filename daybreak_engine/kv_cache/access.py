@@ -99,9 +99,10 @@ class Pools(RunnerKV):
         match operation:
             case "copy_page":
                 self._copy_page(*arguments)
-            case "copy_slot":
+            # A pipeline stage may have no recurrent layer, and then has no slots.
+            case "copy_slot" if self.slot_bytes:
                 self._copy_slot(*arguments)
-            case "clear_slot":
+            case "clear_slot" if self.slot_bytes:
                 self._clear_slot(*arguments)
         event = self._record_event()
         with self._progress:

@@ -179,7 +179,10 @@ class Runner(Protocol):
     num_slots: int
     block_bytes: int
     state_checkpoint_bytes: int
-    kv: RunnerKV
+
+    @property
+    def kv(self) -> RunnerKV:
+        """The KV cache's memory."""
 
     @property
     def fallbacks(self) -> Sequence[str]:

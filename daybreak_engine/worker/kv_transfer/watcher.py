@@ -51,16 +51,15 @@ class WatchedTransfer:
         """Keep the sender's lease alive while the block runs. The block must have a timeout of its own."""
 
         def renew() -> None:
-            nonlocal timer
             self._renew()
-            timer = loop.call_later(RENEW_SECONDS, renew)
+            self._timer = loop.call_later(RENEW_SECONDS, renew)
 
         loop = asyncio.get_running_loop()
-        timer = loop.call_later(RENEW_SECONDS, renew)
+        self._timer = loop.call_later(RENEW_SECONDS, renew)
         try:
             yield
         finally:
-            timer.cancel()
+            self._timer.cancel()
 
 
 class _Stream:

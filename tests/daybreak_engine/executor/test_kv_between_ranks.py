@@ -4,6 +4,7 @@ import contextlib
 import socket
 import struct
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import psutil
@@ -18,6 +19,9 @@ from testkit.mesh.processes import Server
 from testkit.parallel import settings_for
 
 pytestmark = [pytest.mark.long, pytest.mark.skipif(not psutil.LINUX, reason="Reads Linux's TCP_INFO.")]
+
+
+greedy = partial(sequence, top_p=1, repetition_penalty=1)
 
 
 def bytes_through_this_process():
@@ -60,23 +64,23 @@ async def test_no_kv_passes_through_the_workers_of_four_ranks(checkpoint, redis_
             prompts = [random_tokens(900, seed=seed) for seed in range(4)]
 
             # A transfer, after which both workers offload to the store. Each byte arrives once.
-            reply, received, share = await run(split(prefill, decode, sequence(prompts[0], 8)))
+            reply, received, share = await run(split(prefill, decode, greedy(prompts[0], 8)))
             assert received == 900 * member.block_bytes // 32 + member.state_checkpoint_bytes
             assert share < 0.1 and (await decode.status()).prefilled_tokens == 0
-            assert reply.tokens == (await read(decode.decode(sequence(prompts[0], 8, tenant="alone")))).tokens
+            assert reply.tokens == (await read(decode.decode(greedy(prompts[0], 8, tenant="alone")))).tokens
 
             # A prefix from the other worker's ranks, and one from the store.
             [node] = mesh.node.members.ready("kvstore")
             for prompt, source, other in ((prompts[1], prefill, node), (prompts[2], node, prefill)):
-                await read(prefill.prefill(sequence(prompt, 1)))
+                await read(prefill.prefill(greedy(prompt, 1)))
                 await prefill.shows(kv_saves_pending=0)
                 holder = SimpleNamespace(id=source.id, fingerprint=prefill.fingerprint)
                 await mesh.published(holder, prompt, FrameKind.STATE_CHECKPOINT)
-                message = sequence(prompt, 8)
+                message = greedy(prompt, 8)
                 message.avoid.append(other.address)
                 reply, _, share = await run(read(decode.decode(message)))
                 assert reply.cached_tokens == 896 and share < 0.1
-                assert reply.tokens == (await read(decode.decode(sequence(prompt, 8, tenant="alone")))).tokens
+                assert reply.tokens == (await read(decode.decode(greedy(prompt, 8, tenant="alone")))).tokens
 
             # The control: with the prefill ranks' ports closed, the same count sees the KV pass.
             with socket.socket() as closed:
@@ -85,5 +89,5 @@ async def test_no_kv_passes_through_the_workers_of_four_ranks(checkpoint, redis_
                 groups[0].shard_map = ShardMap(
                     [replace(s, address=address) for s in groups[0].shard_map.shards]
                 )
-                _, _, share = await run(split(prefill, decode, sequence(prompts[3], 8)))
+                _, _, share = await run(split(prefill, decode, greedy(prompts[3], 8)))
             assert share > 2

@@ -83,6 +83,13 @@ def test_a_batch_of_scattered_blocks_and_slots_is_the_same_as_its_items_and_touc
     assert device.read(blocks) == host.read(blocks[:4] * 2 + blocks[8:])
 
 
+def test_a_rank_without_recurrent_layers_only_counts_the_copies_of_slots():
+    pools = StatePools(StateLayout(LAYOUT.paged), torch.float32, 1, 0)
+    pools.clear_slot(3)
+    pools.copy_slot(3, 5)
+    assert pools.has_finished(pools.last_copy_into(FrameKind.STATE_CHECKPOINT, 5))
+
+
 def pool_gib(free, **options):
     memory = DeviceMemory(total=100 * GIB, free=free * GIB, held=20 * GIB, step=2 * GIB)
     return plan_capacity(Settings(**options), memory, GIB, 0, 1000).pages
