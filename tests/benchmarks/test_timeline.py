@@ -72,8 +72,8 @@ def test_an_event_waits_for_the_steps_before_it_and_no_others(tmp_path, clock):
     with accelerator.copying():
         pass
     assert clock.now == 0
-    with accelerator.copying(after=events[1]):
-        assert clock.now == 2 * STEP
+    events[1].synchronize()
+    assert clock.now == 2 * STEP
     assert [event.query() for event in events] == [True, True, False]
     accelerator.synchronize()
     assert clock.now == 3 * STEP
