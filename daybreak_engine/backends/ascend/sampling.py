@@ -113,7 +113,7 @@ def _search_tree(descending: Tensor) -> Callable[[Tensor], Tensor]:
 
     Each level of the tree has the last score of every `_FAN_OUT` of the level below.
     """
-    levels, rows = [], len(descending)
+    levels, rows = list[Tensor](), len(descending)
     while not levels or descending.shape[1] > 1:
         # There is always some padding, so that no search runs off the end.
         padding = (0, _FAN_OUT - descending.shape[1] % _FAN_OUT)

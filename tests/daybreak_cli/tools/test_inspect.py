@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from daybreak_core.architectures.registry import FAMILIES
 from daybreak_core.errors import SetupError
-from daybreak_engine.models.decoder import DecoderModel
+from daybreak_engine.layers.basic import LmHead
 from testkit.engine import make_runner
 from tests.daybreak_cli.tools.plan.configs import write_kimi_k31
 from tests.daybreak_cli.tools.plan.helpers import as_json, run
@@ -86,9 +86,9 @@ def test_ascends_limits_follow_shapes_and_flags(checkpoint):
 
 
 def test_an_operator_that_no_backend_has_is_missing(checkpoint, monkeypatch):
-    logits = DecoderModel.compute_logits
+    sample = LmHead.sample
     monkeypatch.setattr(
-        DecoderModel, "compute_logits", lambda self, x: self.ops.soft_cap(logits(self, x), 30.0)
+        LmHead, "sample", lambda self, x, *rest: sample(self, self.scope.ops.soft_cap(x, 30.0), *rest)
     )
     found = as_json("inspect", checkpoint("llama"), status=1)
     assert coverage_of(found, "cpu")["soft_cap"]["kind"] == "missing" and "soft_cap" in found["problems"][0]

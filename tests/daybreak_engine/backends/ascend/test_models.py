@@ -6,7 +6,9 @@ import torch
 
 from daybreak_core.architectures.registry import FAMILIES, load_image_processor, open_model
 from daybreak_core.settings import Settings
+from daybreak_engine.backends.ascend.backend import AscendBackend
 from daybreak_engine.probe.compare import HALF_TOLERANCE, INT8_TOLERANCE
+from daybreak_engine.runner.step_shapes import padded_sizes
 from testkit.checkpoints import is_dense, is_plain
 from testkit.engine import all_logits, embeddings_of, make_runner, prompt_with_images
 from testkit.golden import golden_image
@@ -121,7 +123,8 @@ def test_a_family_matches_the_reference_on_the_fused_operators(npu, real_heads, 
     unknown = {"npu_add_rms_norm", "npu_swiglu"} if is_plain(family) else set()
     assert set(npu.calls) | unknown == expected_operators(family, scheme)
     assert runner.fallbacks == ALWAYS_FALLBACKS + ["glu (situ)"] * family.startswith("kimi_k3")
-    assert (npu.counts["captures"], npu.counts["replays"]) == (1, len(DECODE) - 1)
+    graphs = len(padded_sizes(LIMITS["max_num_seqs"])) * (1 + len(AscendBackend.sampling_variants))
+    assert (npu.counts["captures"], npu.counts["replays"]) == (graphs, len(DECODE))
     # A dense model selects no experts or keys, so every row must be within tolerance.
     assert family not in DENSE or rows.max() < TOLERANCE[scheme]
 
@@ -222,7 +225,7 @@ def test_graphs_follow_the_rotary_positions_of_images(npu, real_heads):
         steps = [all_logits(runner, tokens[: n + 1], first=n, grids=grids) for n in range(end, end + 4)]
         logits.append(torch.cat(steps))
     assert errors(*logits).max() < TOLERANCE["none"]
-    assert npu.counts["replays"] == 3
+    assert npu.counts["replays"] == 4
 
 
 @pytest.mark.parametrize("family", ["llama", "kimi_k3", pytest.param("glm5_next", marks=pytest.mark.long)])
