@@ -28,8 +28,8 @@ WORKERS_HEADER = "x-daybreak-workers"
 class RequestContext:
     """Holds one request's state: what the client asked for, and what the gateway has acquired for it.
 
-    The REST or gRPC API creates the context and runs the request inside `with context:`. Leaving that
-    block, in any way, stops the request's work and releases all that it holds.
+    The REST or gRPC API creates the context and closes it when the request ends, usually by leaving
+    `with context:`. That stops the request's work and releases all that it holds.
     """
 
     request: GenerationRequest

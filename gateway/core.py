@@ -63,7 +63,7 @@ class Gateway:
         """Admit and prepare a request, start generating in the background, and return its output stream.
 
         Raises if the request is invalid or is not admitted. Errors during generation are raised by the stream
-        instead. Call this inside `with context:`. The work goes on until the reply is complete or the context
+        instead. The caller must close `context`. The work goes on until the reply is complete or the context
         closes.
         """
         request, trace = context.request, context.trace

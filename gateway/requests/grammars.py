@@ -138,7 +138,7 @@ class _Subprocess:
                 # uvloop's own subprocesses begin with a fork, which is unsafe beside gRPC's threads. A
                 # session of its own keeps Ctrl-C from the process.
                 process = subprocess.Popen(  # noqa: ASYNC220
-                    command, stdin=theirs, stdout=theirs, start_new_session=True
+                    command, stdin=theirs.fileno(), stdout=theirs.fileno(), start_new_session=True
                 )
             except OSError:
                 writer.close()

@@ -67,19 +67,19 @@ def merge_unsent(deltas: list[Delta]) -> list[Delta]:
 
 def write_delta(delta: Delta, generation: Generation, usage: TokenUsage | None) -> pb.GenerateResponse:
     """Convert a delta to a `GenerateResponse`. `usage` is given only for the stream's last response."""
-    # Protobuf takes time even over an empty value, but not over None.
+    # Protobuf takes time even over an empty list, but not over None.
     return pb.GenerateResponse(
         request_id=generation.id,
         index=delta.index,
         offset=delta.offset,
         text=delta.text,
-        reasoning=delta.reasoning or None,
+        reasoning=delta.reasoning,
         tool_calls=delta.tool_calls or None,
         token_ids=delta.token_ids,
         logprobs=delta.logprobs or None,
         prompt_logprobs=delta.prompt_logprobs or None,
-        finish_reason=delta.finish_reason,
-        stop_string=delta.stop_string,
+        finish_reason=delta.finish_reason or "",
+        stop_string=delta.stop_string or "",
         usage=pb.Usage(**usage._asdict()) if usage else None,
         seed=generation.seed,
         revision=generation.revision.name,

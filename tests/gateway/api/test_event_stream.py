@@ -134,3 +134,12 @@ def test_an_answered_request_is_freed_without_a_collection(mesh, monkeypatch, ro
         until(lambda: made[0]() is None)
     finally:
         gc.enable()
+
+
+def test_head_does_not_wait_for_a_resumed_stream_to_end(mesh):
+    mesh.script.hangs["decode"] = 2
+    body = {"prompt": "a", "stream": True, "resumable": True}
+    with mesh.http.stream("POST", "/v1/completions", json=body) as response:
+        name = json.loads(next(response.iter_lines()).removeprefix("data: "))["id"]
+    assert mesh.http.head(f"/v1/streams/{name}").status_code in (200, 405)  # FastAPI's releases differ.
+    until(lambda: not mesh.metric("num_requests_in_flight"))
