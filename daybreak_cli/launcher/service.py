@@ -126,7 +126,7 @@ async def _serve(
     # This imports gRPC, which must wait for `configure_logging`.
     from daybreak_core.mesh.grpcio_patch import free_abandoned_batches
 
-    drain_signal = DrainSignal(on_ready=lambda: freeze_heap(role))
+    drain_signal = DrainSignal(on_ready=lambda: freeze_heap("gateway" if role == API_SERVER else role))
 
     async def serve() -> None:
         free_abandoned_batches()
