@@ -101,4 +101,4 @@ class Queues:
 
 @lru_cache(maxsize=4096)
 def _tenant(name: str, share: float) -> Tenant:
-    return Tenant(name, TenantLimits(share=share))
+    return Tenant(name, TenantLimits.model_validate({"share": share}))
