@@ -1,6 +1,7 @@
 """Times requests to a running server, and measures the CPU time of a mesh's processes."""
 
 import json
+import signal
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -50,6 +51,11 @@ def timed(http: httpx.Client, **body: Any) -> Timing:
                     first = time.perf_counter() - start
     assert first is not None
     return Timing(first, time.perf_counter() - start, tokens, text, token_ids, logprobs)
+
+
+def stop_on_sigterm() -> None:
+    """Make SIGTERM act as Ctrl-C does, so that a benchmark that is told to stop stops its servers too."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 def processes(mesh: Mesh) -> list[psutil.Process]:

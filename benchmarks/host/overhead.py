@@ -40,7 +40,7 @@ import grpc
 import uvloop
 
 from benchmarks.host.client import STREAMED, post
-from benchmarks.servers import CpuMeter
+from benchmarks.servers import CpuMeter, stop_on_sigterm
 from daybreak.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from testkit.checkpoints.minimal import FIRST_WORD, write_minimal_llama
 from testkit.mesh.processes import COMMAND, Mesh
@@ -164,6 +164,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path)
     parser.add_argument("flags", nargs="*", help="For this installation's server, and not the baseline's.")
     args = parser.parse_args()
+    stop_on_sigterm()
     if unknown := set(args.only) - set(WORKLOADS):
         parser.error(f"There is no workload {min(unknown)}. Choose from {', '.join(WORKLOADS)}.")
     if args.vocab < 2 * FIRST_WORD:

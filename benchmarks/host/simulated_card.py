@@ -39,15 +39,15 @@ from pathlib import Path
 import numpy as np
 import uvloop
 
-from benchmarks.host.client import STREAMED, TIMEOUT_SECONDS, Arrivals, post
-from benchmarks.servers import CpuMeter
+from benchmarks.host.client import STREAMED, Arrivals, post
+from benchmarks.servers import CpuMeter, stop_on_sigterm
 from testkit.checkpoints.minimal import FIRST_WORD, write_minimal_llama
 from testkit.simulated_card.mesh import STEP_SECONDS, SimulatedMesh
 from testkit.simulated_card.timeline import Utilization
 
 VOCAB_SIZE, MAX_MODEL_LEN = 151_936, 131_072
 OWN_PROMPT_TOKENS = 100
-SETTLE_SECONDS = 1.0
+MAX_RAMP_SECONDS, SETTLE_SECONDS = 60, 1.0
 SAMPLING = {"temperature": 1, "top_p": 0.95, "ignore_eos": True}
 
 
@@ -109,9 +109,9 @@ def write_model(folder: Path) -> Path:
 
 
 def start_mesh(model: Path, max_streams: int, *flags: object) -> SimulatedMesh:
-    """Return a mesh that runs `max_streams` streams at once, and has KV for a minute of their tokens."""
+    """Return a mesh that runs `max_streams` streams at once, and has KV for two minutes of their tokens."""
     limits = ("--max-num-seqs", max_streams, "--max-queued-requests", max_streams)
-    kv_cache_bytes = 64 * (2 * MAX_MODEL_LEN + max_streams * round(60 / STEP_SECONDS))
+    kv_cache_bytes = 64 * (2 * MAX_MODEL_LEN + max_streams * round(120 / STEP_SECONDS))
     return SimulatedMesh(model, *limits, *flags, kv_cache_bytes=kv_cache_bytes, echo=False)
 
 
@@ -136,9 +136,13 @@ async def measure(mesh: SimulatedMesh, case: Case, seconds: float) -> Result:
     await complete(2, Arrivals())  # Both workers now have the prefix.
     async with asyncio.TaskGroup() as group:
         clients = [group.create_task(client()) for _ in range(case.streams)]
-        async with asyncio.timeout(TIMEOUT_SECONDS):
-            while arrivals.decoding < case.streams:  # noqa: ASYNC110
-                await asyncio.sleep(0.05)
+        deadline = time.monotonic() + MAX_RAMP_SECONDS
+        while arrivals.decoding < case.streams:
+            if time.monotonic() > deadline:
+                raise TimeoutError(
+                    f"Only {arrivals.decoding} streams were decoding after {MAX_RAMP_SECONDS} s."
+                )
+            await asyncio.sleep(0.05)
         await asyncio.sleep(SETTLE_SECONDS)
         meter = CpuMeter(mesh)
         await asyncio.sleep(5 * STEP_SECONDS)  # Listing the processes has stalled this client.
@@ -169,6 +173,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path)
     parser.add_argument("flags", nargs="*")
     args = parser.parse_args()
+    stop_on_sigterm()
     if unknown := set(args.only) - set(CASES):
         parser.error(f"There is no case {min(unknown)}. Choose from {', '.join(CASES)}.")
     if not 0 < args.seconds <= 45:

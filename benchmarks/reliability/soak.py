@@ -38,7 +38,7 @@ import httpx
 import redis
 
 import daybreak
-from benchmarks.servers import named_processes, processes
+from benchmarks.servers import named_processes, processes, stop_on_sigterm
 from daybreak_cli.launcher.private_redis import PrivateRedis
 from daybreak_core.key_file import hash_key
 from daybreak_core.tasks import first_of
@@ -257,6 +257,7 @@ def main() -> None:
     parser.add_argument("--rate", type=float, default=4, help="Requests a second.")
     parser.add_argument("flags", nargs="*")
     args = parser.parse_args()
+    stop_on_sigterm()
     with tempfile.TemporaryDirectory() as name, PrivateRedis() as server, redis.from_url(server.url) as store:
         folder = Path(name)
         (folder / "keys.toml").write_text(KEYS)
