@@ -1,6 +1,7 @@
 """Defines the cases that `benchmarks.kernels.cpu` times.
 
-Matmuls and paged attention have the Granite MoE's shapes, and most other cases have Kimi's.
+Matmuls and paged attention have the Granite MoE's shapes, sampling has Qwen's vocabulary, and most other
+cases have Kimi's shapes.
 """
 
 from collections.abc import Callable
@@ -12,15 +13,19 @@ import torch
 
 from daybreak_core.architectures.layers import SWIGLU, Routing
 from daybreak_core.architectures.state import PagedState, SlotState, StateLayout
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Quantization
 from daybreak_engine.backends.cpu.backend import CpuBackend
 from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.backends.reference import IndexerInputs, PackedMatrices
+from daybreak_engine.backends.sampling_inputs import LOGPROBS_WIDTH, SamplingBatch, SamplingState, VocabShard
 from daybreak_engine.kv_cache.pools import StatePools
+from daybreak_engine.runner.sampler import row_params
 from quant.rtn import quantize
 from quant.schemes import Precision, format_for
 
 HIDDEN, EXPERT, EXPERTS, ACTIVE = 1024, 512, 32, 8
+VOCABULARY = 151_936
 # Weights are duplicated up to this size, so that they are read from memory, as a real model's are.
 UNCACHED_BYTES = 200e6
 # For each scheme: the peak rate that bounds it, and how many such multiply-adds one product needs.
@@ -183,6 +188,29 @@ def delta_rule(rows: int, ops: CpuBackend) -> Case:
     return Case(run, rows * 96 * 128 * 128 * 4, "float")
 
 
+def _sampling_inputs(
+    rows: int, top_p: float | None, ops: CpuBackend
+) -> tuple[SamplingBatch, SamplingState, VocabShard, torch.Tensor]:
+    """Return the arguments of `sample` after the logits: greedy, or at temperature 1 with `top_p`."""
+    state, counting = SamplingState.allocate(rows, VOCABULARY, ops.device), torch.arange(rows).int()
+    params = SamplingParams(1, temperature=float(top_p is not None), top_p=top_p or 1.0)
+    state.params[:] = torch.from_numpy(row_params(params, 0, VOCABULARY).pack())
+    return SamplingBatch(counting, counting), state, VocabShard(range(VOCABULARY)), counting.clone()
+
+
+def sample(rows: int, top_p: float | None, ops: CpuBackend) -> Case:
+    logits = 3 * torch.randn(rows, VOCABULARY)
+    return Case(partial(ops.sample, logits, *_sampling_inputs(rows, top_p, ops)), logits.nbytes, "bytes")
+
+
+def lm_head_sample(rows: int, hidden: int, top_p: float | None, ops: CpuBackend) -> Case:
+    """Return a case that counts only the LM head's work, so that sampling shows as a lower share."""
+    copy, size = _weight(ops, "w8a8", (VOCABULARY, hidden), 1)
+    arguments = torch.randn(rows, hidden) * 3 / hidden**0.5, copy(), 1.0, *_sampling_inputs(rows, top_p, ops)
+    run = partial(ops.lm_head_sample, *arguments, torch.empty(rows, LOGPROBS_WIDTH))
+    return _matmul(run, "w8a8", rows, size, VOCABULARY * hidden)
+
+
 CASES: dict[str, Callable[[CpuBackend], Case]] = {
     **{
         f"{kernel.__name__} {scheme}, {rows} rows": partial(kernel, scheme, rows)
@@ -202,4 +230,10 @@ CASES: dict[str, Callable[[CpuBackend], Case]] = {
     "full attention, 1024 rows": full_attention,
     "add and norm, 512 rows": partial(fused_add_norm, 512),
     "delta rule, 256 rows": partial(delta_rule, 256),
+    "sample greedy, 256 rows": partial(sample, 256, None),
+    "sample top-p, 256 rows": partial(sample, 256, 0.95),
+    "head, top-p, 1 row": partial(lm_head_sample, 1, HIDDEN, 0.95),
+    "head, top-p, 64 rows": partial(lm_head_sample, 64, HIDDEN, 0.95),
+    "narrow head, greedy, 256 rows": partial(lm_head_sample, 256, 64, None),
+    "narrow head, top-p, 256 rows": partial(lm_head_sample, 256, 64, 0.95),
 }

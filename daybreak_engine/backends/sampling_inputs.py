@@ -10,6 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from daybreak_core.sampling_params import MAX_TOP_LOGPROBS
@@ -65,6 +66,11 @@ class RowParams(NamedTuple, Generic[Int, Float]):
     repetition_penalty: Float
     presence_penalty: Float
     frequency_penalty: Float
+
+    def pack(self) -> NDArray[np.int32]:
+        """Return one request's numbers as a row of `SamplingState.params`."""
+        floats = np.array(self[NUM_INT_PARAMS:], np.float32)
+        return np.concatenate([np.array(self[:NUM_INT_PARAMS], np.int32), floats.view(np.int32)])
 
 
 NUM_INT_PARAMS = 5

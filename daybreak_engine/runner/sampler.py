@@ -21,7 +21,6 @@ from daybreak_engine.backends.sampling_inputs import (
     IN_PROMPT,
     IS_STOP_TOKEN,
     LOGPROBS_WIDTH,
-    NUM_INT_PARAMS,
     ONE_OUTPUT,
     RowParams,
     SamplingBatch,
@@ -34,8 +33,6 @@ from daybreak_engine.layers.basic import LmHead
 PROMPT_LOGPROB_POSITIONS = 64
 # A lower temperature is greedy. It is float32's smallest normal number, which devices may round to 0.
 MIN_TEMPERATURE = 2.0**-126
-
-_PACKED_PARAMS = struct.Struct(f"={NUM_INT_PARAMS}i{len(RowParams._fields) - NUM_INT_PARAMS}f")
 
 
 class SamplerOutput(NamedTuple):
@@ -75,10 +72,9 @@ class Sampler:
         `params.has_penalties`. From here on, `sample` counts the tokens that it returns. So if one is
         discarded and the request goes on, set the row again.
         """
-        row_params = _row_params(params, prompt_length, self._head.vocab_size)
-        options, state = SamplingOptions(row_params.options), self._state
-        packed = np.frombuffer(bytearray(_PACKED_PARAMS.pack(*row_params)), np.int32)
-        self._ops.staging.upload(packed, state.params[row])
+        values = row_params(params, prompt_length, self._head.vocab_size)
+        options, state = SamplingOptions(values.options), self._state
+        self._ops.staging.upload(values.pack(), state.params[row])
         if options & SamplingOptions.BIAS:
             bias = LogitBias.of(params.logit_bias)
             self._fill(state.bias[row], bias.token_ids, bias.biases.astype(np.float32))
@@ -120,7 +116,7 @@ class Sampler:
         row.zero_().scatter_(0, upload(columns[is_local]), upload(values[is_local]))
 
 
-def _row_params(params: SamplingParams, prompt_length: int, vocab_size: int) -> RowParams[int, float]:
+def row_params(params: SamplingParams, prompt_length: int, vocab_size: int) -> RowParams[int, float]:
     """Convert a request's parameters to its row's, leaving out every option that can have no effect."""
     is_random = params.temperature >= MIN_TEMPERATURE and params.top_k != 1
     has_top_k = is_random and 0 < params.top_k < vocab_size

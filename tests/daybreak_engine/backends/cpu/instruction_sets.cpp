@@ -248,10 +248,46 @@ void compare_the_rest(const char* set) {
   });
 }
 
+// Samples with every option from a shard that starts in the middle of a bitmask's byte. The result is each
+// row's logprobs, with its token in place of the ids.
+void compare_sampling(const char* set) {
+  compare(set, "sampling", [](Machine& machine, Random& r) {
+    constexpr int kWidth = 1000, kPadded = 1024, kFirstToken = 3, kMaskBytes = 126;
+    const auto* const params = r.fill<SamplingParams>(kRows, [](int32_t i) {
+      const bool is_random = i % 7, has_top_k = is_random && i % 2, has_min_p = is_random && i % 5 == 0;
+      const int32_t options = kUsesLogprobs | (has_top_k ? kUsesTopK : 0) | (has_min_p ? kUsesMinP : 0) |
+                              (is_random && i % 3 ? kUsesTopP : 0) | (i % 4 ? 0 : kUsesBias | kUsesPenalties);
+      return SamplingParams{options, 1, 2,   9, 20, is_random ? 3.0f : 0, 0.4f, has_min_p ? 2 : INFINITY,
+                            2,       1, 0.5f};
+    });
+    const int32_t* const counting = r.fill<int32_t>(kRows, [](int64_t i) { return i; });
+    const SamplingBatch batch{
+        counting,
+        counting,
+        nullptr,
+        r.fill<int32_t>(kRows, [](int64_t i) { return i % 2 - 1; }),
+        {static_cast<uint8_t*>(r.stored(Storage::kInt8, kMaskBytes)), 1, kMaskBytes, 0}};
+    const Ints counts{r.fill<int32_t>(kRows * kWidth, [](int64_t i) { return i % 11; }), kRows, kWidth,
+                      kWidth};
+    const Sample sample{{r.vector(kRows * kPadded), kRows, kWidth, kPadded},
+                        batch,
+                        {params, r.floats(kRows, kWidth), counts},
+                        {kFirstToken},
+                        r.ints(1).data};
+    const LmHeadSample op{r.heads(1, 32), r.weight(Storage::kFloat32, 0, 1, kWidth, 32), 0.5f, sample,
+                          r.floats(kRows, kLogprobsWidth)};
+    machine.run(op);
+    for (int row = 0; row < kRows; ++row)
+      std::fill_n(op.logprobs[row] + 1 + kTopLogprobs, kTopLogprobs, sample.out[row] / 64.0f);
+    return op.logprobs;
+  });
+}
+
 }  // namespace
 
 int main(int, char** arguments) {
   compare_matmuls(arguments[1]);
   compare_attention(arguments[1]);
   compare_the_rest(arguments[1]);
+  compare_sampling(arguments[1]);
 }

@@ -53,7 +53,7 @@ def assert_agreement(*command):
     """Run the program, and assert that every relative error that it prints is within tolerance."""
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     errors = {name: float(error) for name, error in map(str.split, lines)}
-    assert len(errors) == 54
+    assert len(errors) == 55
     # Between an expert's two matmuls, an 8-bit activation may round either way.
     assert not {
         name: error
