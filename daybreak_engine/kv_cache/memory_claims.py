@@ -61,9 +61,10 @@ class MemoryClaims:
         self._lock.release()
 
     def claim(self, owner: object, weight_bytes: int, pool_bytes: int) -> None:
-        """Tell the host's other workers the sizes of this worker's weights and KV cache (`pool_bytes`).
+        """Tell the host's other workers the sizes of this worker's weights and of its requests' state.
 
-        The record lasts until `owner` is garbage-collected, or this process enters another `MemoryClaims`.
+        `pool_bytes` covers the KV cache and the sampler's rows. The record lasts until `owner` is
+        garbage-collected, or this process enters another `MemoryClaims`.
         """
         name = f"{self._scope}_{self._weights_id}_{weight_bytes}_{pool_bytes}_{secrets.token_hex(4)}"
         with contextlib.suppress(OSError):

@@ -158,7 +158,7 @@ class ModelRunner:
                 others = claims.claimed_by_others
                 capacity = plan_capacity(settings, *sizes, weight_bytes=weights, claimed_by_others=others)
                 pool = capacity.pages * (page_bytes - in_file) + capacity.slots * self.state_checkpoint_bytes
-                claims.claim(self, weights, pool)
+                claims.claim(self, weights, pool + (self._sampler.nbytes if self._sampler else 0))
         allocate(
             addressable_pages(capacity.pages, layout, ops.page_tokens, ops.largest_state), capacity.slots
         )
