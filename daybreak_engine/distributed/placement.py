@@ -44,7 +44,7 @@ class Placement:
 
     @property
     def samples(self) -> bool:
-        """Whether this rank samples tokens. Only tensor-parallel rank 0 of the last stage does."""
+        """Whether this rank reports sampled tokens. Of the last stage's ranks, only the first does."""
         return self.is_last and self.tensor.rank_in_group == 0
 
     def shard_of(self, among: Among) -> tuple[int, int]:
