@@ -12,11 +12,13 @@ import httpx
 import psutil
 
 import daybreak
+from daybreak_cli.launcher.configuration import resolve
 from daybreak_cli.launcher.private_redis import PrivateRedis
 from daybreak_core.key_file import hash_key
 from daybreak_core.mesh.addresses import spare_port
 from daybreak_core.settings import Settings
 from daybreak_core.settings.serialization import encode_settings
+from testkit.mesh.processes import environment
 from testkit.mesh.proxy import TcpProxy
 from testkit.metrics import metric
 
@@ -61,6 +63,7 @@ class Cluster:
         self._arguments = ("toy" if toy else "real", str(step_seconds), str(folder))
         keys = folder / "keys.toml"
         keys.write_text(f'version = 1\n[[keys]]\nsha256 = "{hash_key(OTHER_KEY.encode())}"\ntenant = "other"')
+        settings.setdefault("async_scheduling", resolve({}, None, environment()).async_scheduling)
         self._settings = Settings(
             model=str(model), api_key=KEY, api_keys_file=keys, mesh_token="t", **settings
         )

@@ -21,8 +21,15 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def environment(**extra):
-    """Return this process's environment without Daybreak's variables, and with `extra`."""
-    return {name: value for name, value in os.environ.items() if not name.startswith("DAYBREAK_")} | extra
+    """Return this process's environment without Daybreak's variables, and with `extra`.
+
+    DAYBREAK_ASYNC_SCHEDULING is kept, so that any test of a mesh can be run with steps scheduled ahead.
+    """
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("DAYBREAK_") or name == "DAYBREAK_ASYNC_SCHEDULING"
+    } | extra
 
 
 def daybreak(*arguments, command=COMMAND, **options):

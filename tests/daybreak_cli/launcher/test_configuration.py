@@ -67,6 +67,25 @@ def test_flags_beat_the_environment_which_beats_the_file(config):
     assert resolve({"port": "3", "threads": None}, None, environment) == Settings(port=3, threads=2, decode=7)
 
 
+@pytest.mark.parametrize(
+    ("flags", "variable", "expected"),
+    [
+        ([], "", None),
+        ([], "true", True),
+        ([], "false", False),
+        (["--async-scheduling"], "false", True),
+        (["--no-async-scheduling"], "true", False),
+    ],
+)
+def test_a_switch_with_no_fixed_default_can_be_turned_on_and_off(monkeypatch, flags, variable, expected):
+    started = []
+    monkeypatch.setattr("daybreak_cli.launcher.startup.start", started.append)
+    monkeypatch.setattr("daybreak_cli.commands.serve.signal.signal", lambda *_: None)
+    monkeypatch.setattr("daybreak_cli.commands.serve.configure_logging", lambda *_: None)
+    CliRunner().invoke(app, ["serve", *flags], env={"DAYBREAK_ASYNC_SCHEDULING": variable})
+    assert [settings.async_scheduling for settings in started] == [expected]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_file_is_read_however_it_was_saved(config, encoding, newline):
