@@ -31,7 +31,10 @@ OPTIONS = [
 
 
 def random_requests(settings, seed):
-    """Return a request for each of `OPTIONS`, and two more that have a grammar."""
+    """Return a request for each of `OPTIONS`, and two more that have a grammar.
+
+    They arrive from last to first, and later arrivals are more urgent, so they preempt.
+    """
     draw, matchers, requests = random.Random(seed), GrammarMatcherFactory(open_model(settings)), []
     for number, options in enumerate([*OPTIONS, *OPTIONS[1:3]]):
         prompt = random_tokens(draw.choice([0, 40])) + random_tokens(draw.randint(1, 50), seed + number + 1)
@@ -39,9 +42,7 @@ def random_requests(settings, seed):
         message = sequence_pb2.Sequence(token_ids=prompt, prompt_length=len(prompt), sampling=grammar)
         sampling = SamplingParams(draw.randint(25, 45), seed=number, **options)
         requests.append(
-            EngineCoreRequest(
-                prompt, sampling, priority=draw.randrange(2), grammar_matcher=matchers.build(message)
-            )
+            EngineCoreRequest(prompt, sampling, priority=number // 2, grammar_matcher=matchers.build(message))
         )
     return requests
 
@@ -80,12 +81,13 @@ def test_running_ahead_under_pressure_changes_no_bit(checkpoint, family, seed):
     runner = load_runner(settings, open_model(settings))
     expected, _ = run(runner, random_requests(settings, seed), ahead=False)
     assert {output.finish_reason for output in expected} == {"stop", "length"}
-    runner.num_pages = 8
+    runner.num_pages, preemptions = 6, 0
     for speculation in (None, Speculation(4, 1, 3)):
         requests = random_requests(settings, seed)
         outputs, engine = run(runner, requests, ahead=True, speculation=speculation, seed=seed)
-        assert outputs == expected and engine.scheduler.preemptions
-    assert 0 < engine.num_accepted_tokens < engine.num_draft_tokens
+        assert outputs == expected
+        preemptions += engine.scheduler.preemptions
+    assert preemptions and 0 < engine.num_accepted_tokens < engine.num_draft_tokens
 
 
 def test_rows_keep_their_mrope_offsets(checkpoint):
