@@ -15,6 +15,8 @@ import time
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, reduce
+from operator import or_
 
 import numpy as np
 import torch
@@ -128,6 +130,9 @@ class ModelRunner:
         self._experts = ExpertLoad(ops, loaded.routers, max_rows)
         self._may_capture = not self._eager and not self.is_asynchronous
         self._forward_graphs: dict[StepShape, Callable[[], None]] = {}
+        # A step leaves the processor's caches cold, so even a slice or a flag operation is worth keeping.
+        self._hidden_view = cache(lambda size, hidden=self._hidden: hidden[:size])
+        self._variants: dict[int, SamplingOptions] = {}
         self._sampling_graphs: dict[tuple[int, int], tuple[Callable[[], None], SamplerOutput]] = {}
         self._latest: _StartedStep | None = None
 
@@ -207,8 +212,10 @@ class ModelRunner:
         step, self._latest = self._latest, None
         assert step is not None
         if self._sampler and step.samples:
-            options = int(np.bitwise_or.reduce(self._row_options[self._batch.sample_rows(step.samples)]))
-            variant, size, sampled = self._sampler.variant(options), len(step.hidden), None
+            options = reduce(or_, self._row_options[self._batch.sample_rows(step.samples)].tolist())
+            if (variant := self._variants.get(options)) is None:
+                variant = self._variants[options] = self._sampler.variant(options)
+            size, sampled = step.hidden.shape[0], None
             if step.is_replayed and bitmask is None and not step.has_drafts:
                 sampled = self._replay_sampling(size, variant)
             if sampled is None:
@@ -218,7 +225,7 @@ class ModelRunner:
                 sampled = self._sampler.sample(step.hidden, batch)
             self._batch.keep_sampled_tokens(sampled.token_ids)
             step.results["token_ids"] = sampled.token_ids
-            if options & SamplingOptions.LOGPROBS:
+            if options & SamplingOptions.LOGPROBS.value:
                 step.results["logprobs"] = sampled.logprobs
         # Even with no results, the download's event tells when the step's KV has been written.
         step.download = self._ops.staging.download(*step.results.values())
@@ -281,7 +288,7 @@ class ModelRunner:
         self._batch.fill(step, padding)
         shape = shape.padded(padding)
         if is_graph and self._replay_forward(shape):
-            return self._hidden[: shape.tokens], True
+            return self._hidden_view(shape.tokens), True
         hidden = self._network.forward(self._batch.forward_batch(shape, images), needed)
         self._experts.count()
         return hidden, False
