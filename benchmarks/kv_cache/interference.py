@@ -8,9 +8,9 @@ streams first decode undisturbed. Then a prompt with 1 GiB of KV is prefilled, i
 to their decode worker. A gap is the time between two of a stream's tokens at the client, and the gaps of all
 rounds are pooled. The rate is the median over the rounds, from sending the prompt until its second token.
 
-Both workers, their ranks, the gateway and the client share this host's cores. The host also does the cards'
-part of each copy, which includes transposing the keys, so the rate is lower than `transfer`'s between CPU
-workers. It needs about 5 GB of memory.
+Both workers, their ranks, the gateway and the client share this host's cores, so with few cores the gaps also
+show their competition for them. The host stages, checksums and sends every byte. It needs about 5 GB of
+memory.
 """
 
 import argparse

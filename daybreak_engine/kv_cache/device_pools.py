@@ -112,30 +112,37 @@ class DevicePools(Pools):
             self._accelerator.make_current()
 
     def _gather(self, kind: FrameKind, numbers: list[int]) -> Bytes:
-        parts: dict[int, Tensor] = {}
+        size = BLOCK_TOKENS * self.token_bytes if kind is FrameKind.BLOCK else self.slot_bytes
         with self._staging.copying():
-            for stack in self._stacks[kind]:
-                taken = stack.rows.index_select(0, self._staging.upload(stack.row_numbers(numbers)))
-                stored = taken.permute(stack.stored_axes).contiguous().view(-1).view(torch.uint8)
-                by_state = stored.view(-1, len(numbers), stack.row_bytes)
-                parts.update(zip(stack.positions, by_state, strict=True))
-            batch = torch.cat([parts[position] for position in range(len(parts))], dim=1)
-            host = self._staging.pinned(batch.shape, torch.uint8).copy_(batch, non_blocking=True)
+            host = self._staging.pinned((len(numbers), size), torch.uint8)
+            self._download(self._stacks[kind], numbers, host)
         return host.numpy()
 
     def _scatter(self, kind: FrameKind, numbers: list[int], rows: list[Bytes]) -> None:
-        stacks = self._stacks[kind]
         self.enter_device()
         host = self._staging.pinned((len(rows), len(rows[0])), torch.uint8)
         np.stack(rows, out=host.numpy())
-        sizes = sorted((position, stack.row_bytes) for stack in stacks for position in stack.positions)
         with self._staging.copying():
-            parts = host.to(self._staging.device, non_blocking=True).split([size for _, size in sizes], dim=1)
-            for stack in stacks:
-                target, axes = stack.rows, stack.stored_axes
-                stored = torch.cat([parts[position] for position in stack.positions]).view(target.dtype)
-                values = stored.view(-1, *target.permute(axes).shape[1:]).permute(*np.argsort(axes).tolist())
-                target[self._staging.upload(stack.row_numbers(numbers))] = values
+            self._upload(self._stacks[kind], numbers, host)
+
+    def _download(self, stacks: Sequence[_Stack], numbers: list[int], host: Tensor) -> None:
+        """Enqueue the device's work that puts these blocks or slots in `host`, in the stored format."""
+        parts: dict[int, Tensor] = {}
+        for stack in stacks:
+            taken = stack.rows.index_select(0, self._staging.upload(stack.row_numbers(numbers)))
+            stored = taken.permute(stack.stored_axes).contiguous().view(-1).view(torch.uint8)
+            parts.update(zip(stack.positions, stored.view(-1, len(numbers), stack.row_bytes), strict=True))
+        host.copy_(torch.cat([parts[position] for position in range(len(parts))], dim=1), non_blocking=True)
+
+    def _upload(self, stacks: Sequence[_Stack], numbers: list[int], host: Tensor) -> None:
+        """Enqueue the device's work that does the reverse of `_download`."""
+        sizes = sorted((position, stack.row_bytes) for stack in stacks for position in stack.positions)
+        parts = host.to(self._staging.device, non_blocking=True).split([size for _, size in sizes], dim=1)
+        for stack in stacks:
+            target, axes = stack.rows, stack.stored_axes
+            stored = torch.cat([parts[position] for position in stack.positions]).view(target.dtype)
+            values = stored.view(-1, *target.permute(axes).shape[1:]).permute(*np.argsort(axes).tolist())
+            target[self._staging.upload(stack.row_numbers(numbers))] = values
 
     def _copy_page(self, source: int, target: int) -> None:
         for stack in self._paged:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from daybreak_core.architectures.decoder import DecoderSpec
 from daybreak_core.architectures.description import Model
+from daybreak_core.architectures.state import StateLayout
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
 from daybreak_engine.accelerator import Accelerator
@@ -20,6 +22,7 @@ from daybreak_engine.backends.reference import Backend
 from daybreak_engine.backends.sampling_inputs import RowParams, SamplingBatch, SamplingState, VocabShard
 from daybreak_engine.distributed import rendezvous
 from daybreak_engine.distributed.parallel_config import ParallelConfig
+from daybreak_engine.kv_cache.device_pools import DevicePools
 from daybreak_engine.layers.parameters import WeightScope
 from daybreak_engine.models.decoder import DecoderModel
 from daybreak_engine.weights import loader
@@ -27,9 +30,22 @@ from testkit.checkpoints.minimal import FIRST_WORD
 from testkit.simulated_card.runtime import Runtime
 from testkit.simulated_card.timeline import Timeline
 
+LINK_BYTES_PER_SECOND = 20e9
 _ZERO = torch.zeros(1, 1)  # It is expanded to any shape, which takes neither time nor memory.
 _SEED = RowParams._fields.index("seed_low")
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio.
+
+
+class SimulatedPools(DevicePools):
+    """Leaves the card's part of each KV copy to the card: it takes the time of a PCIe link, and no host time.
+
+    The host's part, which fills or reads the pinned buffer, is the product's own. The bytes mean nothing.
+    """
+
+    def _download(self, stacks: object, numbers: list[int], host: Tensor) -> None:
+        time.sleep(host.numel() / LINK_BYTES_PER_SECOND)
+
+    _upload = _download
 
 
 class SimulatedBackend(Backend):
@@ -51,6 +67,9 @@ class SimulatedBackend(Backend):
     @property
     def fallbacks(self) -> list[str]:
         return []
+
+    def pools(self, layout: StateLayout, dtype: torch.dtype, pages: int, slots: int) -> DevicePools:
+        return SimulatedPools(layout, dtype, pages, slots, self.page_tokens, self.device, self.accelerator)
 
     def linear(self, x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
         return _ZERO.expand(len(x), weight.outputs)
