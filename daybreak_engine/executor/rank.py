@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, NoReturn
 
 from daybreak_core.errors import SetupError
-from daybreak_core.host.memory import trim_regularly, tune_malloc
+from daybreak_core.host.memory import freeze_heap, trim_regularly, tune_malloc
 from daybreak_core.settings import Settings
 from daybreak_core.settings.serialization import decode_settings
 from daybreak_core.telemetry.logs import configure_logging
@@ -79,6 +79,7 @@ class Rank:
         self._kv = RankEndpoint(
             start_loop(), settings, rank, host, pools, selections_of(info), device, self._send_kv, _fail
         )
+        freeze_heap()  # A full collection of torch's objects would stall the steps of every rank.
         self._reply(start, info)
         while True:
             command = self._commands.get()
