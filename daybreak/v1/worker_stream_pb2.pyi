@@ -138,8 +138,11 @@ class WorkerMessage(_message.Message):
     BATCHES_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     KV_IS_FULL_FIELD_NUMBER: _builtins.int
+    SENT_AT_FIELD_NUMBER: _builtins.int
     kv_is_full: _builtins.bool
     """The worker's KV pool is above its watermark."""
+    sent_at: _builtins.float
+    """Seconds on the worker's monotonic clock. From this, a gateway sees that it has fallen behind."""
     @_builtins.property
     def batches(self) -> _containers.RepeatedCompositeFieldContainer[Global___OutputBatch]: ...
     @_builtins.property
@@ -150,10 +153,11 @@ class WorkerMessage(_message.Message):
         batches: _abc.Iterable[Global___OutputBatch] | None = ...,
         load: Global___PrefillLoad | None = ...,
         kv_is_full: _builtins.bool = ...,
+        sent_at: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "kv_is_full", b"kv_is_full", "load", b"load"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "kv_is_full", b"kv_is_full", "load", b"load", "sent_at", b"sent_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,6 +8,7 @@ step costs one write for each gateway, however many sequences it has.
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 
 import grpc
@@ -150,6 +151,7 @@ class _Stream:
             self._pack_tokens()
             if self.outbox:
                 self._report_load(message := self.outbox.pop())
+                message.sent_at = time.monotonic()
                 async with asyncio.timeout(STALL_SECONDS):
                     await self._context.write(message)
 

@@ -35,6 +35,7 @@ from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.outbox import Outbox
 from daybreak_core.mesh.rpc import Channels
 from daybreak_core.tasks import closing_responses, discard
+from gateway.routing.read_ahead import ReadAhead
 
 _STATUSES = {status.value[0]: status for status in grpc.StatusCode}
 _CANCEL_BYTES = 8
@@ -140,17 +141,21 @@ class WorkerStream:
                 self._end(number, error)
 
     async def _exchange(self, call: _StreamCall) -> None:
-        writer = asyncio.create_task(self._write(call))
+        writer, read_ahead = asyncio.create_task(self._write(call)), ReadAhead(self._handle)
         try:
             async with closing_responses(call) as messages:
                 async for message in messages:
-                    self.load = message.load
-                    self._on_kv_usage(message.kv_is_full)
-                    for batch in message.batches:
-                        self._dispatch(batch)
+                    read_ahead.add(message)
         finally:
             discard(writer)
             call.cancel()
+            read_ahead.flush()
+
+    def _handle(self, message: WorkerMessage) -> None:
+        self.load = message.load
+        self._on_kv_usage(message.kv_is_full)
+        for batch in message.batches:
+            self._dispatch(batch)
 
     async def _write(self, call: _StreamCall) -> None:
         """Write the queued starts and cancels until the call ends. The reader learns why it did."""
