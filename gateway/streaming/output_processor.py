@@ -173,7 +173,9 @@ class Choice:
         delta.token_ids = self.token_ids[offset:]
         if not delta.token_ids and not self.finish_reason:
             return None
-        delta.logprobs = update.logprobs[num_already_absorbed : num_already_absorbed + len(delta.token_ids)]
+        if logprobs := update.logprobs[num_already_absorbed : num_already_absorbed + len(delta.token_ids)]:
+            # Copied, since any part of a parsed message keeps all of it in memory: a whole step's output.
+            delta.logprobs = SequenceUpdate(logprobs=logprobs).logprobs[:]
         delta.prompt_logprobs = self._prompt_logprobs if offset == 0 else ()
         return delta
 

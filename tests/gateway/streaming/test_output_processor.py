@@ -2,10 +2,12 @@
 
 from itertools import pairwise
 
+import psutil
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from daybreak.v1.sequence_pb2 import Sampling, SequenceUpdate
+from daybreak.v1.worker_stream_pb2 import OutputBatch
 from daybreak_core.tokenizer.detokenizer import Detokenizer
 from gateway.requests.prompts import Prompt
 from gateway.streaming.output_processor import Choice
@@ -71,3 +73,16 @@ def test_only_a_possible_start_of_a_stop_string_is_held_back():
 def test_stop_strings_wait_for_min_tokens():
     (delta,) = deltas_of([b".", b"a", b".", b"b"], ["."], [(0, 4)], min_tokens=2)
     assert (delta.text, delta.token_ids) == (".a", [0, 1, 2])
+
+
+def test_a_deltas_logprobs_do_not_keep_the_workers_whole_message_in_memory():
+    choice = Choice(Prompt([0]), Sampling(), 0, Detokenizer(Pieces([b"a"])), ())
+    batch, deltas = OutputBatch(), []
+    batch.events.add().end.details = "x" * 200_000  # Stands for the other sequences' output.
+    update = batch.events.add(update={"token_ids": [0], "logprobs": [{}]}).update
+    before = psutil.Process().memory_info().rss
+    for offset in range(2000):
+        update.offset, update.logprobs[0].logprob = offset, -offset
+        deltas.append(choice.absorb(OutputBatch.FromString(batch.SerializeToString()).events[1].update))
+    assert psutil.Process().memory_info().rss - before < 2000 * 200_000 / 10
+    assert [entry.logprob for delta in deltas for entry in delta.logprobs] == list(range(0, -2000, -1))
