@@ -102,5 +102,6 @@ class RemoteQueue:
             self._timer = asyncio.get_running_loop().call_later(SCHEDULE_SECONDS, self._on_timer)
 
     def _on_timer(self) -> None:
-        self._timer = None
+        # Report even an unchanged capacity, in case a process that is now idle has sent an outdated one.
+        self._timer = self._reported = None
         self._report_capacity()

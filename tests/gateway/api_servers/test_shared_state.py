@@ -1,5 +1,6 @@
 """Compares the state that API servers share with what one process would hold, in the test's own process."""
 
+import asyncio
 import os
 import random
 import socket
@@ -117,6 +118,28 @@ async def test_the_coordinators_queue_decides_as_a_local_queue_does(monkeypatch,
             local.leave(entry), local.join(entry), remote.leave(twin), remote.join(twin)
         assert sum(remote.num_waiting for remote in remotes) == local.num_waiting
     assert outcomes["refused"] and outcomes["preempted"]
+    for link in links:
+        link.close()
+
+
+async def test_an_idle_processs_outdated_capacity_does_not_hold_back_a_busy_one():
+    queues, links, remotes, tenant = Queues(4), [], [], Tenant("ann", TenantLimits())
+    for num_slots in (2, 1):  # The second process has yet to hear of a new worker.
+        tickets, ends, coordinator = Tickets(), socket.socketpair(), Link(None)
+        coordinator._handle = partial(queues.handle, coordinator)
+        links.append(Link(tickets.apply))
+        await coordinator.connect(ends[0]), await links[-1].connect(ends[1])
+        capacity = SimpleNamespace(num_slots=num_slots, kv_is_full=False)
+        remotes.append(RemoteQueue(links[-1], tickets, "model:default", capacity))
+    (busy, outdated), (first, passing, second) = remotes, (QueueEntry(tenant, 0) for _ in range(3))
+    async with asyncio.timeout(10):
+        busy.join(first)
+        await first.has_slot.wait()
+        assert await outdated.try_reserve([passing]) is None
+        outdated.leave(passing)
+        busy.join(second)
+        await second.has_slot.wait()
+    busy.leave(first, second)
     for link in links:
         link.close()
 
