@@ -145,13 +145,11 @@ async def _serve(
         """Handle SIGTERM by starting a graceful drain of the service.
 
         The service is stopped at once instead if it is still starting, if it is already draining, or if the
-        parent `daybreak serve` process has ended.
+        parent `daybreak serve` process has ended. But a draining API server goes on, because a signal to
+        all of a gateway's processes may reach it after its coordinator has passed the same one on.
         """
-        if (
-            not drain_signal.can_drain
-            or drain_signal.drain_requested.is_set()
-            or _launcher_has_ended.is_set()
-        ):
+        is_repeated = drain_signal.drain_requested.is_set() and role != API_SERVER
+        if not drain_signal.can_drain or is_repeated or _launcher_has_ended.is_set():
             stop()
         elif not task.cancelling():
             drain_signal.drain_requested.set()

@@ -83,7 +83,7 @@ def test_a_start_up_error_of_the_api_servers_is_reported_once(checkpoint, redis_
     assert (one.returncode, two.returncode, two.stderr) == (1, 1, one.stderr)
 
 
-@pytest.mark.parametrize("how", ["SIGTERM", "SIGTERM to an API server", "daybreak drain"])
+@pytest.mark.parametrize("how", ["SIGTERM", "SIGTERM to an API server", "SIGTERM to all", "daybreak drain"])
 def test_a_drain_lets_the_requests_of_all_processes_finish(mesh, how):
     mesh.add("decode")
     mesh.script.token_seconds, children = 0.3, mesh.processes()
@@ -93,8 +93,11 @@ def test_a_drain_lets_the_requests_of_all_processes_finish(mesh, how):
         name = idle[0].json("/admin/status")["services"][0]["id"]
         assert idle[0].json("/admin/drain", {"id": name}) == {"is_this_gateway": True}
     else:
-        os.kill(mesh.server.process.pid if how == "SIGTERM" else children[0].pid, signal.SIGTERM)
+        os.kill(children[0].pid if "API server" in how else mesh.server.process.pid, signal.SIGTERM)
     eventually(lambda: all(each.ask("/ready").status == 503 for each in idle))
+    if how == "SIGTERM to all":  # As systemd does it: the main process first, and then the others.
+        for process in children:
+            process.terminate()
     for text in (stream.read() for stream in streams):
         assert b'"finish_reason":"stop"' in text and text.endswith(b"data: [DONE]\n\n")
     assert mesh.server.process.wait(10) == 0 and not alive(children)
