@@ -73,6 +73,7 @@ class Router:
 
     async def run(self) -> None:
         """Keep the list of usable workers up to date as workers join and leave. Runs until cancelled."""
+        self.streams.keep_open()  # The gateway's own revision may be dropped, and come back later.
         try:
             while True:
                 self.refresh()

@@ -229,6 +229,10 @@ class WorkerStreams:
                 asyncio.get_running_loop().call_soon(stream.close_when_idle)
         return stream
 
+    def keep_open(self) -> None:
+        """Undo `close_when_idle` for the streams that are opened from now on."""
+        self._is_closing = False
+
     def close_when_idle(self) -> None:
         """End each stream, including any that is opened later, as soon as it has no sequence."""
         self._is_closing = True

@@ -47,6 +47,21 @@ def test_all_requests_share_one_stream_to_a_worker_and_a_broken_one_is_replaced(
     assert len(worker.stream_tasks) == 2
 
 
+def test_a_router_that_was_stopped_and_started_again_keeps_its_streams(checkpoint, shared_redis, monkeypatch):
+    async def run_twice(self, run=router.Router.run):
+        first = asyncio.create_task(run(self))
+        await asyncio.sleep(0)
+        first.cancel()
+        await asyncio.wait([first])
+        await run(self)
+
+    monkeypatch.setattr(router.Router, "run", run_twice)
+    with ScriptedMesh(checkpoint("llama"), shared_redis) as mesh:
+        worker = mesh.add("decode")
+        assert [mesh.client.generate(prompt).text for prompt in "abc"] == ["Hello there"] * 3
+        assert len(worker.stream_tasks) == 1
+
+
 def test_choices_send_an_image_once(mesh):
     mesh.client.chat("Hi", images=[daybreak.Image(png())], n=8)
     assert len(mesh.script.requests("vision")) == 1
