@@ -2,17 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from daybreak_engine.backends.sampling_inputs import (
     LOGPROBS_WIDTH,
     NO_TOKEN,
-    NUM_INT_PARAMS,
     TOP_TOKEN_IDS,
     RowParams,
     SamplingBatch,
@@ -52,7 +49,7 @@ def sample(make: Inputs, vocab_size: int = VOCAB_SIZE) -> Callable[[], Sequence[
     rows = np.zeros(make.rows, np.int32) if is_plain else np.arange(len(_ROWS), dtype=np.int32)[::-1]
     random, numbers = np.random.default_rng(0), np.arange(len(rows), dtype=np.int32)
     state = SamplingState(
-        upload(_packed(_ROWS)),
+        upload(np.stack([row.pack() for row in _ROWS])),
         make.distinct(len(_ROWS), vocab_size),
         upload(random.integers(16, size=(len(_ROWS), vocab_size), dtype=np.int32)),
     )
@@ -97,7 +94,7 @@ def lm_head_sample(
     options = SamplingOptions.RANDOM | SamplingOptions.BIAS | SamplingOptions.LOGPROBS
     bias = np.zeros((len(rows), vocab_size), np.float32)
     bias[rows, 1 + 61 * rows] = 100
-    params = _packed([_PLAIN._replace(options=options)] * len(rows))
+    params = np.stack([_PLAIN._replace(options=options).pack()] * len(rows))
     state = SamplingState(upload(params), upload(bias), upload(np.zeros_like(bias, np.int32)))
     batch, shard = SamplingBatch(upload(rows), upload(rows), options), VocabShard(range(vocab_size))
     hidden, weight = (
@@ -111,9 +108,3 @@ def lm_head_sample(
         return token_ids[:, None], out[:, : TOP_TOKEN_IDS.start]
 
     return call
-
-
-def _packed(rows: Sequence[RowParams[Any, Any]]) -> NDArray[np.int32]:
-    """Return `rows` in the layout of `SamplingState.params`."""
-    floats = np.array([row[NUM_INT_PARAMS:] for row in rows], np.float32)
-    return np.hstack([np.array([row[:NUM_INT_PARAMS] for row in rows], np.int32), floats.view(np.int32)])
