@@ -231,10 +231,11 @@ class PersistentBatch:
         versions = self._table_versions[rows]
         stale = (versions != self._copied_versions[: len(rows)]).nonzero()[0]
         if len(stale):
-            self._copied_versions[: len(rows)] = versions
             width = int(self._num_pages[rows[stale]].max())
             targets, sources = self._staging.upload(np.array([stale, rows[stale]]))
             self._page_table[targets, :width] = self._page_tables[sources, :width]
+            # Noted last. If the copy fails, padding must not go on to write into another request's page.
+            self._copied_versions[: len(rows)] = versions
 
     def _write_chunk(self, chunk: Chunk, token: int, sequence: int, sample: int) -> None:
         """Write a chunk into the host's buffers, at the given indices of its first token and sample."""
