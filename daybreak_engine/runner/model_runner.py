@@ -252,7 +252,8 @@ class ModelRunner:
         the profile run measured. They share a pool, and so the largest are captured first.
         """
         accelerator = self._ops.accelerator
-        if self._eager or not accelerator:
+        # The dummy steps write to the spare page and slot, which only a backend that pads steps has.
+        if self._eager or not (accelerator and self._ops.pads_steps):
             return
         started_at, held_bytes = time.monotonic(), accelerator.peak_bytes
         self._may_capture = True

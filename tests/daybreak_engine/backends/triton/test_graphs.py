@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from daybreak_core.architectures.registry import FAMILIES
+from daybreak_core.settings import Speculation
 from daybreak_engine.accelerator import Accelerator
+from daybreak_engine.backends.reference import Backend
 from daybreak_engine.probe import switch_off
 from daybreak_engine.runner.model_runner import ModelRunner
 from daybreak_engine.runner.persistent_batch import SequenceSpan
@@ -95,3 +97,10 @@ def test_steps_that_cannot_be_captured_run_eagerly(ops, runner_on, checkpoint, m
     torch.testing.assert_close(decode(runner, steps), expected, atol=1e-4, rtol=0)
     [warning] = [message for message in caplog.messages if "eagerly" in message]
     assert re.search(cause, warning) and re.search(cause, runner.fallbacks[-1])
+
+
+def test_a_backend_without_a_spare_page_runs_no_dummy_step_for_drafts(ops, checkpoint, monkeypatch):
+    monkeypatch.setattr(loading, "open_backend", lambda settings: Backend(DEVICE, ops.accelerator))
+    monkeypatch.setattr(loading, "check_operators", lambda *_: None, raising=False)
+    runner = make_runner(checkpoint("llama"), speculative_config=Speculation(2, 2, 4), **OPTIONS)
+    assert runner.is_asynchronous and not graphs_of(runner)
