@@ -56,7 +56,7 @@ class Rank:
         self._socket = connection
         self._shard: Shard | None = None
         self._commands: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._replier = ThreadPoolExecutor(1)
+        self._replier, self._ping_replier = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         # The latest step's command, and the function that waits for that step's output.
         self._step: tuple[Message, Callable[[], RunnerOutput]] | None = None
 
@@ -120,8 +120,7 @@ class Rank:
         while message := self._socket.receive(timeout):
             timeout = SILENCE_SECONDS if self._shard else SILENCE_WHILE_LOADING_SECONDS
             if message["do"] == "ping":
-                report = {"usage": self._shard.usage(), "progress": kernel_progress()} if self._shard else {}
-                self._reply(message, report)
+                self._ping_replier.submit(_or_exit, self._answer_ping, message)
             elif message["do"] == "stop":
                 _exit(message["reason"])
             elif message["do"] == "kv":
@@ -129,6 +128,11 @@ class Rank:
             else:
                 self._commands.put(message)
         _exit("The worker has stopped answering.")
+
+    def _answer_ping(self, ping: Message) -> None:
+        """Reply with the rank's usage, on a thread of its own: the expert counters wait for KV copies."""
+        report = {"usage": self._shard.usage(), "progress": kernel_progress()} if self._shard else {}
+        self._reply(ping, report)
 
     def _send_kv(self, data: bytes) -> None:
         _or_exit(self._socket.send, {"kv": data})
