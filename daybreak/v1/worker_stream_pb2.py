@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from daybreak.v1 import sequence_pb2 as daybreak_dot_v1_dot_sequence__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x64\x61ybreak/v1/worker_stream.proto\x12\x0b\x64\x61ybreak.v1\x1a\x1a\x64\x61ybreak/v1/sequence.proto\"M\n\x0eGatewayMessage\x12*\n\x06starts\x18\x01 \x03(\x0b\x32\x1a.daybreak.v1.SequenceStart\x12\x0f\n\x07\x63\x61ncels\x18\x02 \x03(\x04\"\xb8\x01\n\rSequenceStart\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\'\n\x08sequence\x18\x02 \x01(\x0b\x32\x15.daybreak.v1.Sequence\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12,\n\x0bparent_span\x18\x05 \x01(\x0b\x32\x17.daybreak.v1.ParentSpanB\x12\n\x10_timeout_seconds\"Y\n\nParentSpan\x12\x10\n\x08trace_id\x18\x01 \x01(\x0c\x12\x0f\n\x07span_id\x18\x02 \x01(\x06\x12\x13\n\x0btrace_flags\x18\x03 \x01(\r\x12\x13\n\x0btrace_state\x18\x04 \x01(\t\"\x87\x01\n\rWorkerMessage\x12)\n\x07\x62\x61tches\x18\x01 \x03(\x0b\x32\x18.daybreak.v1.OutputBatch\x12&\n\x04load\x18\x02 \x01(\x0b\x32\x18.daybreak.v1.PrefillLoad\x12\x12\n\nkv_is_full\x18\x03 \x01(\x08\x12\x0f\n\x07sent_at\x18\x04 \x01(\x01\"]\n\x0bOutputBatch\x12\x0f\n\x07numbers\x18\x01 \x03(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12*\n\x06\x65vents\x18\x03 \x03(\x0b\x32\x1a.daybreak.v1.SequenceEvent\"\x7f\n\rSequenceEvent\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12-\n\x06update\x18\x02 \x01(\x0b\x32\x1b.daybreak.v1.SequenceUpdateH\x00\x12\'\n\x03\x65nd\x18\x03 \x01(\x0b\x32\x18.daybreak.v1.SequenceEndH\x00\x42\x06\n\x04kind\"B\n\x0bSequenceEnd\x12\x0e\n\x06status\x18\x01 \x01(\x05\x12\x0f\n\x07\x64\x65tails\x18\x02 \x01(\t\x12\x12\n\nerror_code\x18\x03 \x01(\t\"F\n\x0bPrefillLoad\x12 \n\x18prompt_tokens_per_second\x18\x01 \x01(\x01\x12\x15\n\rqueued_tokens\x18\x02 \x01(\x03\x42\x18Z\x16\x64\x61ybreak/v1;daybreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x64\x61ybreak/v1/worker_stream.proto\x12\x0b\x64\x61ybreak.v1\x1a\x1a\x64\x61ybreak/v1/sequence.proto\"k\n\x0eGatewayMessage\x12*\n\x06starts\x18\x01 \x03(\x0b\x32\x1a.daybreak.v1.SequenceStart\x12\x0f\n\x07\x63\x61ncels\x18\x02 \x03(\x04\x12\x1c\n\x14\x61\x63knowledged_outputs\x18\x03 \x01(\x04\"\xb8\x01\n\rSequenceStart\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\'\n\x08sequence\x18\x02 \x01(\x0b\x32\x15.daybreak.v1.Sequence\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12,\n\x0bparent_span\x18\x05 \x01(\x0b\x32\x17.daybreak.v1.ParentSpanB\x12\n\x10_timeout_seconds\"Y\n\nParentSpan\x12\x10\n\x08trace_id\x18\x01 \x01(\x0c\x12\x0f\n\x07span_id\x18\x02 \x01(\x06\x12\x13\n\x0btrace_flags\x18\x03 \x01(\r\x12\x13\n\x0btrace_state\x18\x04 \x01(\t\"v\n\rWorkerMessage\x12)\n\x07\x62\x61tches\x18\x01 \x03(\x0b\x32\x18.daybreak.v1.OutputBatch\x12&\n\x04load\x18\x02 \x01(\x0b\x32\x18.daybreak.v1.PrefillLoad\x12\x12\n\nkv_is_full\x18\x03 \x01(\x08\"]\n\x0bOutputBatch\x12\x0f\n\x07numbers\x18\x01 \x03(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12*\n\x06\x65vents\x18\x03 \x03(\x0b\x32\x1a.daybreak.v1.SequenceEvent\"\x7f\n\rSequenceEvent\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12-\n\x06update\x18\x02 \x01(\x0b\x32\x1b.daybreak.v1.SequenceUpdateH\x00\x12\'\n\x03\x65nd\x18\x03 \x01(\x0b\x32\x18.daybreak.v1.SequenceEndH\x00\x42\x06\n\x04kind\"B\n\x0bSequenceEnd\x12\x0e\n\x06status\x18\x01 \x01(\x05\x12\x0f\n\x07\x64\x65tails\x18\x02 \x01(\t\x12\x12\n\nerror_code\x18\x03 \x01(\t\"F\n\x0bPrefillLoad\x12 \n\x18prompt_tokens_per_second\x18\x01 \x01(\x01\x12\x15\n\rqueued_tokens\x18\x02 \x01(\x03\x42\x18Z\x16\x64\x61ybreak/v1;daybreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,19 +34,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\026daybreak/v1;daybreakv1'
   _globals['_GATEWAYMESSAGE']._serialized_start=76
-  _globals['_GATEWAYMESSAGE']._serialized_end=153
-  _globals['_SEQUENCESTART']._serialized_start=156
-  _globals['_SEQUENCESTART']._serialized_end=340
-  _globals['_PARENTSPAN']._serialized_start=342
-  _globals['_PARENTSPAN']._serialized_end=431
-  _globals['_WORKERMESSAGE']._serialized_start=434
-  _globals['_WORKERMESSAGE']._serialized_end=569
-  _globals['_OUTPUTBATCH']._serialized_start=571
-  _globals['_OUTPUTBATCH']._serialized_end=664
-  _globals['_SEQUENCEEVENT']._serialized_start=666
-  _globals['_SEQUENCEEVENT']._serialized_end=793
-  _globals['_SEQUENCEEND']._serialized_start=795
-  _globals['_SEQUENCEEND']._serialized_end=861
-  _globals['_PREFILLLOAD']._serialized_start=863
-  _globals['_PREFILLLOAD']._serialized_end=933
+  _globals['_GATEWAYMESSAGE']._serialized_end=183
+  _globals['_SEQUENCESTART']._serialized_start=186
+  _globals['_SEQUENCESTART']._serialized_end=370
+  _globals['_PARENTSPAN']._serialized_start=372
+  _globals['_PARENTSPAN']._serialized_end=461
+  _globals['_WORKERMESSAGE']._serialized_start=463
+  _globals['_WORKERMESSAGE']._serialized_end=581
+  _globals['_OUTPUTBATCH']._serialized_start=583
+  _globals['_OUTPUTBATCH']._serialized_end=676
+  _globals['_SEQUENCEEVENT']._serialized_start=678
+  _globals['_SEQUENCEEVENT']._serialized_end=805
+  _globals['_SEQUENCEEND']._serialized_start=807
+  _globals['_SEQUENCEEND']._serialized_end=873
+  _globals['_PREFILLLOAD']._serialized_start=875
+  _globals['_PREFILLLOAD']._serialized_end=945
 # @@protoc_insertion_point(module_scope)

@@ -32,6 +32,9 @@ class GatewayMessage(_message.Message):
 
     STARTS_FIELD_NUMBER: _builtins.int
     CANCELS_FIELD_NUMBER: _builtins.int
+    ACKNOWLEDGED_OUTPUTS_FIELD_NUMBER: _builtins.int
+    acknowledged_outputs: _builtins.int
+    """How many more of the worker's plain tokens and events the gateway has handled, for flow control."""
     @_builtins.property
     def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceStart]: ...
     @_builtins.property
@@ -43,10 +46,11 @@ class GatewayMessage(_message.Message):
         *,
         starts: _abc.Iterable[Global___SequenceStart] | None = ...,
         cancels: _abc.Iterable[_builtins.int] | None = ...,
+        acknowledged_outputs: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "starts", b"starts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged_outputs", b"acknowledged_outputs", "cancels", b"cancels", "starts", b"starts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -130,7 +134,7 @@ Global___ParentSpan: _TypeAlias = ParentSpan  # noqa: Y015
 @_typing.final
 class WorkerMessage(_message.Message):
     """The output of one engine step for all of a gateway's sequences. Steps that end while the previous message
-    is still being written share the next one.
+    is still being written, or while the gateway is too far behind, share the next one.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -138,11 +142,8 @@ class WorkerMessage(_message.Message):
     BATCHES_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     KV_IS_FULL_FIELD_NUMBER: _builtins.int
-    SENT_AT_FIELD_NUMBER: _builtins.int
     kv_is_full: _builtins.bool
     """The worker's KV pool is above its watermark."""
-    sent_at: _builtins.float
-    """Seconds on the worker's monotonic clock. From this, a gateway sees that it has fallen behind."""
     @_builtins.property
     def batches(self) -> _containers.RepeatedCompositeFieldContainer[Global___OutputBatch]: ...
     @_builtins.property
@@ -153,11 +154,10 @@ class WorkerMessage(_message.Message):
         batches: _abc.Iterable[Global___OutputBatch] | None = ...,
         load: Global___PrefillLoad | None = ...,
         kv_is_full: _builtins.bool = ...,
-        sent_at: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "kv_is_full", b"kv_is_full", "load", b"load", "sent_at", b"sent_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "kv_is_full", b"kv_is_full", "load", b"load"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

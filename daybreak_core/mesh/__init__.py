@@ -8,7 +8,7 @@ Start at `node`, whose `join` gives a service its `Node`. A node combines:
 - `membership`, the live services as recorded in Redis (`redis_client`). Their records also carry each
   model's `traffic_split`.
 - `rpc`, the internal gRPC server and channels, with `tls` for certificates and `grpcio_patch` for a leak.
-  `outbox` batches the messages of a stream that many requests share.
+  `outbox` batches the messages of a stream that many requests share, and `flow_control` bounds its backlog.
 - `shutdown`, the request to drain, and `bandwidth_probe`, which measures the link to a peer.
 
 `addresses`, `zones` and `allowed_hosts` check where a service may listen, whom it may call, and by which

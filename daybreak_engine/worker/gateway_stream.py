@@ -8,7 +8,6 @@ step costs one write for each gateway, however many sequences it has.
 
 import asyncio
 import logging
-import time
 from collections.abc import Awaitable, Callable
 
 import grpc
@@ -23,6 +22,7 @@ from daybreak.v1.worker_stream_pb2 import (
     SequenceStart,
     WorkerMessage,
 )
+from daybreak_core.mesh.flow_control import MAX_UNACKNOWLEDGED_OUTPUTS, count_outputs
 from daybreak_core.mesh.outbox import MAX_BATCH_BYTES, Outbox
 from daybreak_core.mesh.rpc import abort
 from daybreak_core.tasks import first_of
@@ -133,6 +133,8 @@ class _Stream:
         self._context, self._report_load = context, report_load
         self._calls: dict[int, SequenceCall] = {}
         self._is_closing = False
+        self._unacknowledged = 0  # The outputs that were written, and that the gateway may not have handled.
+        self._gateway_has_written = asyncio.Event()
         self.outbox = Outbox(WorkerMessage)
         # The plain tokens that are not in the outbox yet. Lists are much cheaper to append to than messages.
         self.numbers: list[int] = []
@@ -148,10 +150,11 @@ class _Stream:
         """Write messages until the stream is closing and idle. Raises TimeoutError if the gateway stalls."""
         while self._calls or self.outbox or not self._is_closing:
             await self.outbox.wait()
+            await self._wait_for_gateway()
             self._pack_tokens()
             if self.outbox:
                 self._report_load(message := self.outbox.pop())
-                message.sent_at = time.monotonic()
+                self._unacknowledged += count_outputs(message)
                 async with asyncio.timeout(STALL_SECONDS):
                     await self._context.write(message)
 
@@ -175,7 +178,16 @@ class _Stream:
         for call in list(self._calls.values()):
             call.cancel()
 
+    async def _wait_for_gateway(self) -> None:
+        """Wait while the gateway is too far behind. Raises TimeoutError if it stays silent meanwhile."""
+        while self._unacknowledged >= MAX_UNACKNOWLEDGED_OUTPUTS:
+            self._gateway_has_written.clear()
+            async with asyncio.timeout(STALL_SECONDS):
+                await self._gateway_has_written.wait()
+
     def _apply(self, message: GatewayMessage, handler: SequenceHandler) -> None:
+        self._unacknowledged -= message.acknowledged_outputs
+        self._gateway_has_written.set()
         for start in message.starts:
             self._calls[start.number] = SequenceCall(self, start, handler)
         for number in message.cancels:

@@ -4,7 +4,6 @@ Start with `dispatch`, which runs a choice's attempts. An attempt is one try at 
 prefill worker, a decode worker, or both. `router` tracks which workers are usable, and `planner` picks among
 them by the time estimates of `costs`, which uses `worker_load` and `bandwidth`. `images` and `shared_inputs`
 send large inputs ahead. `worker_calls` starts the attempt on the `worker_stream` to each of its workers, and
-`delivery` passes their tokens on to the reply. `read_ahead` lets a busy gateway catch up with a stream. When
-an attempt fails, `attempts` classifies the failure, `retry_state` counts it, and `quarantine` finds the
-prompts that crash workers.
+`delivery` passes their tokens on to the reply. When an attempt fails, `attempts` classifies the failure,
+`retry_state` counts it, and `quarantine` finds the prompts that crash workers.
 """

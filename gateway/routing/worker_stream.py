@@ -31,14 +31,14 @@ from daybreak.v1.worker_stream_pb2 import (
     SequenceStart,
     WorkerMessage,
 )
+from daybreak_core.mesh.flow_control import OUTPUTS_PER_ACKNOWLEDGEMENT, count_outputs
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.outbox import Outbox
 from daybreak_core.mesh.rpc import Channels
 from daybreak_core.tasks import closing_responses, discard
-from gateway.routing.read_ahead import ReadAhead
 
 _STATUSES = {status.value[0]: status for status in grpc.StatusCode}
-_CANCEL_BYTES = 8
+_NUMBER_BYTES = 8
 
 _StreamCall = grpc.aio.StreamStreamCall[GatewayMessage, WorkerMessage]
 
@@ -89,6 +89,7 @@ class WorkerStream:
         self._listeners: dict[int, SequenceListener] = {}
         self._numbers = itertools.count(1)
         self._outbox = Outbox(GatewayMessage)
+        self._unacknowledged = 0  # The outputs that were handled since the last acknowledgement.
         self._is_closing = False
         connect = PrefillStub(channel).Prefill if role == "prefill" else DecodeStub(channel).Decode
         # The stream outlives the request that opens it, so it must not inherit that request's trace context.
@@ -104,7 +105,7 @@ class WorkerStream:
     def cancel(self, number: int) -> None:
         """Tell the worker to drop the sequence with this number, unless it has ended."""
         if self._remove(number):
-            self._outbox.reserve(_CANCEL_BYTES).cancels.append(number)
+            self._outbox.reserve(_NUMBER_BYTES).cancels.append(number)
 
     def close_when_idle(self) -> None:
         """End the stream as soon as it has no sequence."""
@@ -141,24 +142,28 @@ class WorkerStream:
                 self._end(number, error)
 
     async def _exchange(self, call: _StreamCall) -> None:
-        writer, read_ahead = asyncio.create_task(self._write(call)), ReadAhead(self._handle)
+        writer = asyncio.create_task(self._write(call))
         try:
             async with closing_responses(call) as messages:
                 async for message in messages:
-                    read_ahead.add(message)
+                    self._handle(message)
         finally:
             discard(writer)
             call.cancel()
-            read_ahead.flush()
 
     def _handle(self, message: WorkerMessage) -> None:
+        """Deliver a worker's message, and acknowledge the outputs so far if enough have been handled."""
         self.load = message.load
         self._on_kv_usage(message.kv_is_full)
         for batch in message.batches:
             self._dispatch(batch)
+        self._unacknowledged += count_outputs(message)
+        if self._unacknowledged >= OUTPUTS_PER_ACKNOWLEDGEMENT:
+            self._outbox.reserve(_NUMBER_BYTES).acknowledged_outputs += self._unacknowledged
+            self._unacknowledged = 0
 
     async def _write(self, call: _StreamCall) -> None:
-        """Write the queued starts and cancels until the call ends. The reader learns why it did."""
+        """Write the queued messages until the call ends. The reader learns why it did."""
         # A write that raced with the worker's refusal of the call would hide the reason for the refusal.
         await call.initial_metadata()
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):

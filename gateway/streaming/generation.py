@@ -161,7 +161,7 @@ class Generation:
 
         `take` must not block. It returns whether it has taken the deltas, and if not, the reader gets them.
         An exception from it fails the request. It is called as soon as the code that added the deltas yields
-        to the event loop, so it gets all that a worker's waiting messages have for this request.
+        to the event loop, so it gets all that one message from a worker has for this request.
 
         It is never offered a choice's first or last delta, nor those of a resumable stream, which must be
         saved first.

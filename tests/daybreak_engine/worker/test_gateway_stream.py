@@ -13,6 +13,7 @@ from daybreak.errors import ERROR_CODE_KEY, SHUTTING_DOWN
 from daybreak.v1.decode_pb2_grpc import DecodeStub
 from daybreak.v1.sequence_pb2 import SequenceUpdate
 from daybreak.v1.worker_stream_pb2 import GatewayMessage, ParentSpan, SequenceStart
+from daybreak_core.mesh.flow_control import MAX_UNACKNOWLEDGED_OUTPUTS
 from daybreak_core.mesh.outbox import MAX_BATCH_BYTES
 from daybreak_core.mesh.rpc import Channels
 from daybreak_core.settings import Settings
@@ -197,6 +198,54 @@ async def test_a_gateway_that_stops_reading_loses_its_sequences_and_holds_up_no_
                 assert (await read(SequenceReader(stream, sequence([1])))).tokens == [7]
                 await asyncio.sleep(0.02)
         stalled.cancel()
+
+
+async def test_steps_share_a_message_only_while_the_gateway_is_far_behind(monkeypatch):
+    calls, dropped = asyncio.Queue(), asyncio.Event()
+
+    async def handler(call):
+        calls.put_nowait(call)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            dropped.set()
+
+    async def step(tokens):
+        for _ in range(tokens):
+            call.send_token(7)
+        await asyncio.sleep(0.01)
+
+    async def next_size():
+        return sum(len(batch.token_ids) for batch in (await asyncio.wait_for(stream.read(), 10)).batches)
+
+    async with serving(handler) as (channel, _):
+        stream = DecodeStub(channel).Decode()
+        await stream.write(GatewayMessage(starts=[SequenceStart(sequence=sequence([1]))]))
+        call = await calls.get()
+        for tokens in (MAX_UNACKNOWLEDGED_OUTPUTS - 2, 1, 1):
+            await step(tokens)
+            assert await next_size() == tokens
+        for _ in range(5):
+            await step(1000)
+        monkeypatch.setattr(gateway_stream, "STALL_SECONDS", 0.2)
+        await stream.write(GatewayMessage(acknowledged_outputs=MAX_UNACKNOWLEDGED_OUTPUTS))
+        assert await next_size() == 5000
+        await step(1)  # The gateway is behind again, and now stays silent.
+        await asyncio.wait_for(dropped.wait(), 10)
+
+
+async def test_a_gateway_acknowledges_what_it_has_handled():
+    async def handler(call):
+        call.send(SequenceUpdate(token_ids=[0]))
+        for token_id in range(1, 3 * MAX_UNACKNOWLEDGED_OUTPUTS):
+            call.send_token(token_id)
+            if token_id % 700 == 0:
+                await asyncio.sleep(0.001)
+        call.send(SequenceUpdate(offset=3 * MAX_UNACKNOWLEDGED_OUTPUTS, finish_reason="length"))
+
+    async with serving(handler) as (channel, _), asyncio.timeout(10):
+        reply = await read(SequenceReader(WorkerStream(channel, "decode"), sequence([1])))
+    assert reply.tokens == list(range(3 * MAX_UNACKNOWLEDGED_OUTPUTS))
 
 
 @pytest.mark.parametrize("seed", range(3))
