@@ -4,12 +4,13 @@
         [--baseline COMMAND] [-- FLAGS OF daybreak serve]
 
 An accelerator makes the model nearly free as well, so these figures bound what any card can deliver. The
-model is a one-layer Llama, 64 wide, served with `--max-num-seqs 256 --threads 1`. Prompts have 16 tokens. The
-workloads are:
+model is a one-layer Llama, 64 wide, served with `--max-num-seqs 256 --threads 1`. Prompts have 16 tokens,
+which is less than a block, so the decode worker computes them. The workloads are:
 
     greedy        256 streamed completions at once, of 256 tokens each
     sampled       the same with temperature 1 and top-p 0.95, of 128 tokens each
     short         64 clients, each with 16 streamed completions of 4 tokens, one after another
+    split         as `short`, but with 100-token prompts, whose KV comes from the prefill worker
     chat          as `greedy`, but chat completions of 128 tokens
     unstreamed    as `greedy`, but of 128 tokens and not streamed
     grpc          as `greedy`, but of 128 tokens and over gRPC
@@ -45,7 +46,6 @@ from daybreak.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from testkit.checkpoints.minimal import FIRST_WORD, write_minimal_llama
 from testkit.mesh.processes import COMMAND, Mesh
 
-PROMPT_TOKENS = 16
 FLAGS = ("--device", "cpu", "--max-num-seqs", 256, "--threads", 1)
 
 Figures = dict[str, float]
@@ -60,12 +60,14 @@ class Workload:
     tokens: int
     interface: Literal["completions", "chat", "unstreamed", "grpc"] = "completions"
     sampling: dict[str, float] = field(default_factory=lambda: {"temperature": 0})
+    prompt_tokens: int = 16
 
 
 WORKLOADS = {
     "greedy": Workload(256, 1, 256),
     "sampled": Workload(256, 1, 128, sampling={"temperature": 1, "top_p": 0.95}),
     "short": Workload(64, 16, 4),
+    "split": Workload(64, 16, 4, prompt_tokens=100),
     "chat": Workload(256, 1, 128, "chat"),
     "unstreamed": Workload(256, 1, 128, "unstreamed"),
     "grpc": Workload(256, 1, 128, "grpc"),
@@ -82,7 +84,7 @@ COLUMNS = {
 async def ask(mesh: Mesh, channel: grpc.aio.Channel, workload: Workload) -> int:
     """Send one request of the workload, and return the number of messages in which its reply came."""
     options: dict[str, Any] = {"max_tokens": workload.tokens, "ignore_eos": True, **workload.sampling}
-    prompt = random.choices(range(FIRST_WORD, 2 * FIRST_WORD), k=PROMPT_TOKENS)
+    prompt = random.choices(range(FIRST_WORD, 2 * FIRST_WORD), k=workload.prompt_tokens)
     match workload.interface:
         case "completions":
             return await post(mesh.url, "/v1/completions", {"prompt": prompt, **options, **STREAMED})
@@ -91,7 +93,7 @@ async def ask(mesh: Mesh, channel: grpc.aio.Channel, workload: Workload) -> int:
             return 1
         case "chat":
             # Each letter is a token, and the chat template adds three.
-            text = "".join(random.choices(string.ascii_letters, k=PROMPT_TOKENS - 3))
+            text = "".join(random.choices(string.ascii_letters, k=workload.prompt_tokens - 3))
             messages = [{"role": "user", "content": text}]
             return await post(mesh.url, "/v1/chat/completions", {"messages": messages, **options, **STREAMED})
         case "grpc":
