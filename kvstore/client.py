@@ -59,6 +59,8 @@ def describe(fault: Exception) -> str:
 class DirectReader(Protocol):
     """Reads frames from a peer's KV cache straight into the caller's own."""
 
+    unfinished_reads: int  # Those that have begun and not succeeded, and so may still write.
+
     def formats(self, address: str) -> Sequence[bytes]:
         """Return the memory formats that can be read from the peer at `address`."""
 
@@ -140,6 +142,9 @@ class FetchClient:
                     *(address, describe(error)),
                 )
                 self._relay_until[address] = time.monotonic() + FALLBACK_SECONDS
+                # An abandoned read from another rank could overwrite the frames that would be relayed.
+                if options.direct and options.direct.unfinished_reads:
+                    raise
                 continue
             if done < end or not turns:
                 return

@@ -57,7 +57,7 @@ class DirectMemory:
             self.formats[kind] = sha256(repr(layout).encode()).digest()[:16]
         self._scratch = np.zeros(8, np.uint8)
         engine.register(self._scratch.ctypes.data, len(self._scratch))
-        self._probed: set[str] = set()
+        self.probed: set[str] = set()  # The segments that have been read, and have not failed since.
 
     def offer(self, found: Sequence[Cached], formats: Sequence[bytes]) -> pb.Locations | None:
         """Return the locations of the first entries of `found` that a caller with `formats` can read."""
@@ -78,14 +78,14 @@ class DirectMemory:
 
         A peer behind a firewall then costs neither pages in quarantine nor a recompute.
         """
-        if locations.segment not in self._probed:
+        if locations.segment not in self.probed:
             source = [*locations.block_regions, *locations.slot_regions][:1]
             arguments = locations.segment, [self._scratch.ctypes.data], source, [1]
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(READ_SECONDS):
                     if await asyncio.wrap_future(self.engine.threads.submit(self.engine.read, *arguments)):
-                        self._probed.add(locations.segment)
-        return locations.segment in self._probed
+                        self.probed.add(locations.segment)
+        return locations.segment in self.probed
 
     def ranges(self, places: Sequence[Place], locations: pb.Locations) -> Addresses:
         """Return the byte ranges that copy `locations` to `places`, as rows of (target, source, size).
@@ -112,7 +112,6 @@ class DirectMemory:
         """Read `ranges` from a peer, and return whether all arrived. Runs on one of the engine's threads."""
         for start in range(0, len(ranges), _RANGES_PER_READ):
             if not self.engine.read(segment, *ranges[start : start + _RANGES_PER_READ].T.tolist()):
-                self._probed.discard(segment)
                 return False
         return True
 
@@ -134,6 +133,7 @@ class DirectLoad:
     ) -> None:
         self._memory, self._running, self._track, self._wait = memory, running, track, wait
         self._places = {header.name: place for header, place in zip(call.headers, call.places, strict=True)}
+        self.unfinished_reads = 0
 
     def formats(self, address: str) -> Sequence[bytes]:
         return list(self._memory.formats.values()) if self._memory.engine.reaches(address) else ()
@@ -147,18 +147,26 @@ class DirectLoad:
         if self._running.done():  # This runs in a task of its own, which is about to be cancelled.
             raise FrameError("the load has ended")
         ranges = memory.ranges([self._places[header.name] for header in headers], locations)
-        reading = asyncio.wrap_future(engine.threads.submit(memory.copy, locations.segment, ranges))
+        seconds = READ_SECONDS + int(ranges[:, 2].sum()) / SLOWEST_BYTES_PER_SECOND
+        reading = asyncio.wrap_future(queued := engine.threads.submit(memory.copy, locations.segment, ranges))
         self._track(asyncio.create_task(_until_quiet(reading)))
-        await asyncio.wait(
-            [reading], timeout=READ_SECONDS + int(ranges[:, 2].sum()) / SLOWEST_BYTES_PER_SECOND
-        )
+        self.unfinished_reads += 1
+        try:
+            await asyncio.wait([reading], timeout=seconds)
+        finally:
+            # A frozen peer can hold all the threads for ever. A read that has not begun must then not keep
+            # its pages pinned.
+            queued.cancel()
         if not (reading.done() and reading.result()):
+            memory.probed.discard(locations.segment)
             raise FrameError(engine.give_up(address, locations.segment))
+        self.unfinished_reads -= 1
         return True
 
 
 async def _until_quiet(reading: asyncio.Future[bool]) -> None:
-    if not await reading:
+    await asyncio.wait([reading])
+    if not (reading.cancelled() or reading.result()):
         await asyncio.sleep(QUARANTINE_SECONDS)
 
 

@@ -6,11 +6,13 @@
 import asyncio
 import ctypes
 import threading
+from dataclasses import replace
 from itertools import count
 
 import pytest
 
 from daybreak_engine.kv_agent.calls import Settle, Written
+from kvstore.shards import ShardMap
 from testkit.mesh.in_process import Gate
 from tests.daybreak_engine.kv_agent.conftest import random_frames, random_places
 
@@ -129,3 +131,46 @@ async def test_pages_stay_unsettled_after_a_read_that_may_still_write(
     assert not (await asyncio.wait([settled], timeout=0.1))[0]
     stall.open()
     await settled
+
+
+async def test_reads_that_queue_behind_a_frozen_peer_pin_no_pages(engines, start_worker, monkeypatch):
+    monkeypatch.setattr("daybreak_engine.kv_agent.direct.READ_SECONDS", 0.3)
+    monkeypatch.setattr("kvstore.mooncake.READERS", 1)
+    frozen, healthy, receiver = [await start_worker("gqa", **MOONCAKE) for _ in range(3)]
+    for sender in (frozen, healthy):
+        sender.hold(frames := random_frames("gqa"), THERE)
+    assert await receiver.load(healthy, frames, HERE)[1] == Written(len(frames))
+    stall = Gate()
+    engines.allows = staticmethod(lambda sizes: sizes == [1] or not stall())
+    _, stuck = receiver.load(frozen, frames, HERE)
+    await stall.reached()
+    call, queued = receiver.load(healthy, frames, HERE)
+    try:
+        assert (await stuck).error and (await queued).error
+        await asyncio.wait_for(receiver.agents.settle(Settle(call.id)), 5)
+    finally:
+        stall.open()
+
+
+async def test_no_frame_is_relayed_to_a_place_that_a_direct_read_may_still_write(engines, start_worker):
+    sender = await start_worker("mla", "tp2 cp2", **MOONCAKE)
+    receiver = await start_worker("mla", **MOONCAKE)
+    sender.hold(frames := random_frames("mla")[:2], THERE[:2])  # Each rank has one of them.
+    stall = Gate()
+    engines.allows = staticmethod(lambda sizes: sizes == [1] or not stall())
+
+    async def hang_up_during_the_read(_, writer):
+        await stall.reached()
+        writer.close()
+
+    async with await asyncio.start_server(hang_up_during_the_read, "127.0.0.1", 0) as lost:
+        first, second = sender.agents.shard_map.shards
+        address = f"127.0.0.1:{lost.sockets[0].getsockname()[1]}"
+        sender.agents.shard_map = ShardMap([replace(first, address=address), second])
+        call, load = receiver.load(sender, frames, HERE[:2])
+        written = await load
+    stall.open()
+    assert written.frames == 0 and written.error
+    await receiver.agents.settle(Settle(call.id))
+    assert await receiver.load(sender, frames, HERE[:2])[1] == Written(2)
+    assert all(receiver.has(frames, HERE[:2]))
