@@ -86,6 +86,7 @@ class PageLoader:
     ) -> None:
         self.handle, self.request = handle, handle.request
         self.blocks = 0  # The request's full blocks that are in place, from the first on.
+        self.failed_peers: set[str] = set()  # The addresses from which a `fetch` has ended with an error.
         self._engine_loop, self._agent = engine_loop, agent
         self._transfers = engine_loop.engine.transfers
         self._page_blocks = engine_loop.engine.runner.page_tokens // BLOCK_TOKENS
@@ -151,6 +152,7 @@ class PageLoader:
                 for header in group[: written.frames]:
                     yield header, IN_PLACE
                 if written.error:
+                    self.failed_peers.add(address)
                     raise FrameError(written.error)
                 if written.frames < len(group):
                     return

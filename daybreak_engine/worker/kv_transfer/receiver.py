@@ -159,7 +159,8 @@ class KVReceiver:
         if await self._load(loader, prefix) or not self._runner.num_slots:
             return
         await loader.flush()
-        avoid += [member.address for member in prefix.members if self._is_unreachable(member.address)]
+        # The channel's state alone would not do: where ranks fetch, this process may never have connected.
+        avoid += filter(self._is_unreachable, loader.failed_peers)
         if earlier := await find(request, avoid, min(loader.blocks, prefix.blocks - 1)):
             await self._load(loader, earlier)
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import kvstore.index
+from daybreak_engine.worker.kv_transfer.receiver import KVReceiver
 from kvstore.frame import FrameKind
 from kvstore.keys import KeyChain
 from testkit.mesh.in_process import Gate, read, sequence, split, text
@@ -47,7 +48,10 @@ async def test_the_next_turn_hits_the_reply_that_decode_made(mesh, layout):
 
 
 @every_layout
-async def test_the_index_names_blocks_that_are_gone(mesh, layout):
+@pytest.mark.parametrize("is_connected", [True, False])
+async def test_the_index_names_blocks_that_are_gone(mesh, layout, is_connected, monkeypatch):
+    if not is_connected:  # As in a worker whose ranks do the fetching.
+        monkeypatch.setattr(KVReceiver, "_is_unreachable", lambda *_: True)
     first = await mesh.start("prefill", **layout)
     await read(first.prefill(sequence(text(300)[:70], 1)))
     await mesh.published(first, text(300)[:70])
