@@ -25,7 +25,7 @@ def redis_of(server):
 
 
 def test_dead_services_come_back_and_ctrl_c_ends_them_all(start_mesh, checkpoint):
-    with start_mesh(checkpoint("llama"), api_key="hunter2") as mesh:
+    with start_mesh(checkpoint("llama"), "--route", "split", api_key="hunter2") as mesh:
         expected = mesh.complete("Hi", temperature=0)["choices"]
         assert not any("hunter2" in " ".join(process.cmdline()) for process in mesh.descendants())
         assert not any("torch" in region.path for region in psutil.Process(mesh.process.pid).memory_maps())

@@ -95,13 +95,13 @@ def test_a_slow_step_and_a_stopped_process_are_not_taken_for_hangs():
 HANG_A_RANK = """
 import os, sys, time
 if sys.orig_argv[-2:] == ["daybreak_engine.executor.rank", "1"]:
-    from daybreak_engine.executor.shard import Shard
-    def step(self, messages, step=Shard.step):
+    from daybreak_engine.runner.model_runner import ModelRunner
+    def start(self, step, start=ModelRunner.start):
         if os.path.exists({trigger!r}):
             os.unlink({trigger!r})
             time.sleep(1000)
-        return step(self, messages)
-    Shard.step = step
+        return start(self, step)
+    ModelRunner.start = start
 """
 
 

@@ -110,8 +110,9 @@ async def restarting(cluster):
     ids=str,
 )
 async def test_only_the_request_that_breaks_workers_is_banned(checkpoint, tmp_path, poison, workers):
+    options = {"toy": True, "step_timeout": 2, "route": "split"}  # By default, so short a prompt stays local.
     async with (
-        Cluster(checkpoint("llama"), tmp_path, {"gateway": 1} | workers, toy=True, step_timeout=2) as cluster,
+        Cluster(checkpoint("llama"), tmp_path, {"gateway": 1} | workers, **options) as cluster,
         cluster.client() as client,
         restarting(cluster),
     ):

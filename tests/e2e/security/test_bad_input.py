@@ -58,7 +58,8 @@ def test_commands_refuse_a_bad_address(checkpoint):
 
 @pytest.fixture(scope="module")
 def mesh(start_mesh, checkpoint):
-    with start_mesh(checkpoint("idefics3"), "--served-model-name", "tiny", api_key=KEY) as mesh:
+    flags = "--served-model-name", "tiny", "--route", "split"  # Short prompts reach both workers too.
+    with start_mesh(checkpoint("idefics3"), *flags, api_key=KEY) as mesh:
         yield mesh
         assert "Traceback" not in mesh.output
 
