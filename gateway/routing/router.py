@@ -94,9 +94,8 @@ class Router:
         return bool(decodes) and all(self.loads.of[member.id].kv_is_full for member in decodes)
 
     def _record_kv_usage(self, worker: Member, is_full: bool) -> None:
-        # Without an open call, no later report would tell that the worker has room again.
         if load := self.loads.of.get(worker.id):
-            load.kv_is_full = is_full and load.own_calls > 0
+            load.record_kv_usage(is_full)
 
     def to_avoid(self, slow_zones: frozenset[str]) -> list[str]:
         """Return the addresses of the services from which a worker should not fetch cached KV blocks.

@@ -21,9 +21,10 @@ class WorkerLoad:
     # This gateway's open calls to the worker, from all its processes, and those that are past their prompts.
     call_count: Count
     reply_count: Count
+    full_count: Count  # How many of the gateway's processes last heard that the worker's KV cache is full.
     own_calls: int = 0  # The open calls of this process.
     last_turn: int = 0  # The serial number of the last call to the worker, or 0 if there has been none.
-    kv_is_full: bool = False
+    _has_heard_full: bool = False  # Whether this process is counted in `full_count`.
     # Prompt tokens per second, or 0 if that is not known.
     rate: float = 0
     rate_expires_at: float = 0
@@ -37,6 +38,18 @@ class WorkerLoad:
     @property
     def replies(self) -> int:
         return self.reply_count.total
+
+    @property
+    def kv_is_full(self) -> bool:
+        """Whether the worker's KV cache is above its watermark, as far as any API server has heard."""
+        return self.full_count.total > 0
+
+    def record_kv_usage(self, is_full: bool) -> None:
+        """Replace what this process last heard about the worker's KV cache."""
+        # Without an open call, no later report would tell that the worker has room again.
+        is_full = is_full and self.own_calls > 0
+        self.full_count.add(is_full - self._has_heard_full)
+        self._has_heard_full = is_full
 
 
 class CallLoad:
@@ -77,8 +90,8 @@ class CallLoad:
         load.reply_count.add(-self._is_replying)
         load.own_calls -= 1
         load.free_at -= self._prefill_seconds
-        # Without an open call, no report would tell that the worker has room again.
-        load.kv_is_full &= load.own_calls > 0
+        if not load.own_calls:
+            load.record_kv_usage(is_full=False)
 
 
 class _LoadsById(dict[str, WorkerLoad]):
@@ -88,9 +101,8 @@ class _LoadsById(dict[str, WorkerLoad]):
         self._open_count = open_count
 
     def __missing__(self, worker: str) -> WorkerLoad:
-        load = self[worker] = WorkerLoad(
-            self._open_count(f"calls {worker}"), self._open_count(f"replies {worker}")
-        )
+        calls, replies, full = (self._open_count(f"{kind} {worker}") for kind in ("calls", "replies", "full"))
+        load = self[worker] = WorkerLoad(calls, replies, full)
         return load
 
 
@@ -104,7 +116,7 @@ class WorkerLoads:
     def keep(self, ids: Collection[str]) -> None:
         """Forget the load of every worker whose id is not in `ids`."""
         for gone in self.of.keys() - ids:
-            del self.of[gone]
+            self.of.pop(gone).record_kv_usage(is_full=False)
 
     def busy(self, member: Member, prefill_seconds: float = 0) -> CallLoad:
         """Count one call in the worker's load until the returned object is closed.

@@ -115,9 +115,11 @@ def test_new_chats_take_turns_though_one_worker_has_their_system_prompt_and_sess
 def test_a_full_worker_is_passed_over_whatever_it_has_cached():
     mesh = Mesh(decode_a_1=1, decode_a_2=1)
     load = mesh.loads.of["decode_a_1"]
-    for calls, load.kv_is_full in ((8, False), (1, True)):
-        load.call_count.add(calls - load.calls)
-        assert mesh.plan(1000, {"decode_a_1": 992}).decode.id == "decode_a_2"
+    with mesh.loads.busy(mesh.members[0]):
+        for calls, is_full in ((8, False), (1, True)):
+            load.call_count.add(calls - load.calls)
+            load.record_kv_usage(is_full)
+            assert mesh.plan(1000, {"decode_a_1": 992}).decode.id == "decode_a_2"
 
 
 def test_store_nodes_count_as_a_prefix_for_their_own_zone():
