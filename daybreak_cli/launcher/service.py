@@ -100,13 +100,17 @@ def run_service(
     os._exit(code)
 
 
+def _is_coordinator(role: str, settings: Settings) -> bool:
+    return role == "gateway" and settings.api_server_count > 1
+
+
 def _main_function(role: str, settings: Settings, fds: Sequence[int]) -> Callable[..., Awaitable[None]]:
     """Import and return the function that runs this process, given the settings and a `drain_signal`."""
     if role == API_SERVER:
         from gateway.service import serve_api_server
 
         return partial(serve_api_server, link_fd=fds[0], counts_fd=fds[1])
-    if role == "gateway" and settings.api_server_count > 1:
+    if _is_coordinator(role, settings):
         from gateway.api_servers import coordinator
 
         return partial(coordinator.serve, new_process=partial(ServiceProcess, role=API_SERVER))
@@ -135,6 +139,7 @@ async def _serve(
         await main(settings, drain_signal=drain_signal)
 
     task = asyncio.create_task(serve())
+    has_had_sigterm = False
 
     def stop() -> None:
         if not task.cancelling():
@@ -145,10 +150,15 @@ async def _serve(
         """Handle SIGTERM by starting a graceful drain of the service.
 
         The service is stopped at once instead if it is still starting, if it is already draining, or if the
-        parent `daybreak serve` process has ended. But a draining API server goes on, because a signal to
-        all of a gateway's processes may reach it after its coordinator has passed the same one on.
+        parent `daybreak serve` process has ended. But a signal to all of a gateway's processes may reach one
+        after another has passed the drain on. So a draining API server goes on, and a coordinator stops only
+        at the second SIGTERM that it gets itself.
         """
-        is_repeated = drain_signal.drain_requested.is_set() and role != API_SERVER
+        nonlocal has_had_sigterm
+        if _is_coordinator(role, settings):
+            is_repeated, has_had_sigterm = has_had_sigterm, True
+        else:
+            is_repeated = drain_signal.drain_requested.is_set() and role != API_SERVER
         if not drain_signal.can_drain or is_repeated or _launcher_has_ended.is_set():
             stop()
         elif not task.cancelling():

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import ssl
+import subprocess
 from collections import Counter
 
 import grpc
@@ -104,6 +105,21 @@ def test_a_drain_lets_the_requests_of_all_processes_finish(mesh, how):
     assert "Restarting" not in mesh.server.output
 
 
+def test_a_coordinator_stops_at_its_own_second_sigterm_and_not_at_an_api_servers(mesh):
+    mesh.add("decode")
+    mesh.script.hangs["decode"], children = 1, mesh.processes()
+    for process in children:
+        mesh.send(process, "admin").getresponse()
+    children[0].terminate()
+    mesh.server.wait_for("is draining")
+    mesh.server.process.terminate()
+    with pytest.raises(subprocess.TimeoutExpired):
+        mesh.server.process.wait(2)
+    assert mesh.open_calls()["decode"] == 2
+    mesh.server.process.terminate()
+    assert mesh.server.process.wait(10) == 0 and not alive(children)
+
+
 def test_the_api_servers_end_with_their_coordinator(mesh):
     children = mesh.processes()
     mesh.server.process.kill()
@@ -153,6 +169,19 @@ def test_routing_sees_the_calls_of_all_processes(mesh):
     for process in mesh.processes():
         mesh.send(process, "admin").getresponse()
     assert [worker.open_calls for worker in workers] == [1, 1]
+
+
+def test_requests_wait_while_workers_are_full_though_no_process_has_calls_on_all(mesh):
+    workers = [mesh.add("decode"), mesh.add("decode")]
+    mesh.script.hangs["decode"], mesh.script.kv_is_full = 1, True
+    processes = mesh.processes()
+    running = [mesh.send(process, "admin").getresponse() for process in processes]
+    assert all(each.readline() for each in running) and [each.open_calls for each in workers] == [1, 1]
+    mesh.send(processes[0], "admin")
+    eventually(lambda: mesh.metric("num_requests_waiting") == 1, seconds=5)
+    assert mesh.metric("num_requests_waiting") == 1 and len(mesh.script.calls) == 2
+    processes[1].kill()  # What it heard from its worker goes with it.
+    eventually(lambda: len(mesh.script.calls) == 3)
 
 
 def test_a_banned_prompt_is_refused_by_every_process_even_a_restarted_one(mesh):
