@@ -16,7 +16,7 @@ from gateway.admission.queue import Capacity
 from gateway.api_servers import messages
 from gateway.api_servers.counts import Count, CountTable
 from gateway.api_servers.link import Link
-from gateway.api_servers.records import Records
+from gateway.api_servers.records import Records, RecordTables
 from gateway.api_servers.remote_queue import RemoteQueue, Tickets
 
 # An API server that is killed loses what it has counted since its last report.
@@ -41,7 +41,7 @@ class CoordinatorClient:
         self.canary_stats: Callable[[str], GetStatsResponse] = lambda rollout: GetStatsResponse()
         self._end, self._counts, self._drain_signal = end, counts, drain_signal
         self._tickets = Tickets()
-        self._records: dict[str, Records] = {}
+        self._records = RecordTables(self.link.send)
 
     async def __aenter__(self) -> Self:
         await self.link.connect(self._end)
@@ -64,8 +64,7 @@ class CoordinatorClient:
 
     def records(self, table: str) -> Records:
         """Return this process's copy of the table of this name that all API servers write to."""
-        # This is atomic, as it must be, since a `Revision` is built in a thread.
-        return self._records.setdefault(table, Records(table, self.link.send))
+        return self._records.open(table)
 
     async def run(self, node: Node, next_change: Callable[[], asyncio.Event]) -> None:
         """Keep the coordinator informed, and return if it has gone. Call this once the process is listening.
@@ -111,8 +110,8 @@ class CoordinatorClient:
                 self._report()
             case messages.GetCanaryStats(rollout):
                 return self.canary_stats(rollout).SerializeToString()
-            case messages.Record(table):
-                self.records(table).apply(message)
+            case messages.Record():
+                self._records.apply(message)
             case messages.Drain():
                 self._drain_signal.drain_requested.set()
         return None

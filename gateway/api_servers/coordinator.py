@@ -37,7 +37,7 @@ from gateway.api_servers.counts import CountTable
 from gateway.api_servers.link import Link
 from gateway.api_servers.merged_metrics import MergedMetrics
 from gateway.api_servers.queues import QueueMessage, Queues
-from gateway.api_servers.records import Key, Records
+from gateway.api_servers.records import Key, RecordTables
 from gateway.console.merged_activity import MergedActivity
 from gateway.ports import log_ports, protect_ports, reserve_port
 
@@ -102,7 +102,7 @@ class Coordinator(CanaryServicer):
         self._all_loaded, self._all_listening = asyncio.Event(), asyncio.Event()
         self._queues = Queues(settings.max_queued_requests)
         self._quotas = Quotas(node)
-        self._records: dict[str, Records] = {}  # By table. A restarted API server gets them from here.
+        self._records = RecordTables()  # A restarted API server gets them from here.
         self._metrics, self._activity = MergedMetrics(), MergedActivity()
         # By rollout: the latest serialized statistics of each API server, including those that have ended.
         self._canary_stats: dict[str, dict[_ApiServer, bytes]] = defaultdict(dict)
@@ -160,7 +160,7 @@ class Coordinator(CanaryServicer):
         self._servers.remove(server)
         self._counts.clear(server.index)
         self._queues.remove(server.link)
-        for table, key in server.own_records:
+        for table, key in list(server.own_records):
             self._pass_on_record(server, messages.Record(table, key, None, 0))
         self._metrics.remove(server)
         self._activity.remove(server)
@@ -187,7 +187,7 @@ class Coordinator(CanaryServicer):
             return self._queues.handle(server.link, message)
         match message:
             case messages.Hello():
-                for record in (record for table in self._records.values() for record in table.all()):
+                for record in self._records.all():
                     server.link.send(record)
                 return server.index, asdict(self._node.members.me)
             case messages.Loaded():
@@ -219,7 +219,9 @@ class Coordinator(CanaryServicer):
     def _pass_on_record(self, sender: _ApiServer, record: messages.Record) -> None:
         if record.until == math.inf:
             sender.own_records.add((record.table, record.key))
-        self._records.setdefault(record.table, Records(record.table)).apply(record)
+        else:
+            sender.own_records.discard((record.table, record.key))
+        self._records.apply(record)
         for server in self._servers - {sender}:
             server.link.send(record)
 

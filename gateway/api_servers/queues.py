@@ -2,6 +2,9 @@
 
 Each revision has one ordinary `FairQueue`. So queue limits, running slots, priorities and fair shares work as
 in a gateway of one process, however the connections are spread.
+
+A queue exists only while it has entries, so a revision that is dropped leaves nothing behind. An API server
+that has no entry in a queue reports the capacity again, in the same frame as its next entry.
 """
 
 from dataclasses import dataclass, field
@@ -28,13 +31,22 @@ class _ReportedCapacity:
         return bool(self.full_for)
 
 
+class _RevisionQueue(FairQueue):
+    """Adds the reported capacity to a revision's queue, and a count that shows when the queue is unused."""
+
+    def __init__(self, name: str, max_queued: int) -> None:
+        self.name, self.capacity = name, _ReportedCapacity()
+        self.num_tickets = 0  # This includes the choices that were refused or preempted, until they leave.
+        super().__init__(self.capacity, max_queued)
+
+
 @dataclass(eq=False, kw_only=True)
 class _RemoteEntry(QueueEntry):
     """Stands for an API server's choice, and sends it the queue's decisions."""
 
     link: Link
     ticket: int
-    queue: FairQueue
+    queue: _RevisionQueue
 
     def start(self) -> None:
         super().start()
@@ -49,7 +61,7 @@ class Queues:
 
     def __init__(self, max_queued: int) -> None:
         self._max_queued = max_queued
-        self._queues: dict[str, tuple[FairQueue, _ReportedCapacity]] = {}
+        self._queues: dict[str, _RevisionQueue] = {}
         self._entries: dict[Link, dict[int, _RemoteEntry]] = {}  # By API server, and then by ticket.
 
     def handle(self, link: Link, message: QueueMessage) -> float | None:
@@ -63,9 +75,9 @@ class Queues:
                 entry.queue.join(entry)
             case Leave(tickets):
                 entries = [self._entries[link].pop(ticket) for ticket in tickets]
-                entries[0].queue.leave(*entries)
+                self._leave(entries[0].queue, entries)
             case WorkerCapacity(name, num_slots, kv_is_full):
-                capacity = self._named(name)[1]
+                capacity = self._named(name).capacity
                 capacity.num_slots = num_slots
                 (capacity.full_for.add if kv_is_full else capacity.full_for.discard)(link)
         return None
@@ -73,20 +85,27 @@ class Queues:
     def remove(self, link: Link) -> None:
         """Free the places and running slots of an API server that has ended."""
         entries = self._entries.pop(link, {}).values()
-        for queue, capacity in self._queues.values():
-            capacity.full_for.discard(link)
-            queue.leave(*(entry for entry in entries if entry.queue is queue))
+        for queue in list(self._queues.values()):
+            queue.capacity.full_for.discard(link)
+            self._leave(queue, [entry for entry in entries if entry.queue is queue])
 
-    def _named(self, name: str) -> tuple[FairQueue, _ReportedCapacity]:
+    def _leave(self, queue: _RevisionQueue, entries: list[_RemoteEntry]) -> None:
+        queue.leave(*entries)
+        queue.num_tickets -= len(entries)
+        if not queue.num_tickets:
+            del self._queues[queue.name]
+
+    def _named(self, name: str) -> _RevisionQueue:
         if name not in self._queues:
-            capacity = _ReportedCapacity()
-            self._queues[name] = FairQueue(capacity, self._max_queued), capacity
+            self._queues[name] = _RevisionQueue(name, self._max_queued)
         return self._queues[name]
 
     def _entry(self, link: Link, name: str, choice: Choice) -> _RemoteEntry:
         """Return the entry for the choice's ticket, creating it if the ticket is new."""
         entries = self._entries.setdefault(link, {})
         if choice.ticket not in entries:
+            queue = self._named(name)
+            queue.num_tickets += 1
             entries[choice.ticket] = _RemoteEntry(
                 _tenant(choice.tenant, choice.share),
                 choice.priority,
@@ -94,7 +113,7 @@ class Queues:
                 is_aged=choice.is_aged,
                 link=link,
                 ticket=choice.ticket,
-                queue=self._named(name)[0],
+                queue=queue,
             )
         return entries[choice.ticket]
 

@@ -1,8 +1,10 @@
 """Keeps small tables of which each of a gateway's processes has a copy, such as the banned prompts."""
 
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 from gateway.api_servers.messages import Record
 
@@ -56,3 +58,38 @@ class Records:
             self._records[record.key] = record
             if len(self._records) > MAX_RECORDS:
                 del self._records[next(iter(self._records))]
+
+
+class RecordTables:
+    """Holds one process's tables by name, and frees those that are empty and that nothing else refers to.
+
+    A table that has records is kept, since its revision may yet be loaded here, or may come back. `publish`
+    is called with each change that this process makes.
+    """
+
+    def __init__(self, publish: Callable[[Record], None] = lambda record: None) -> None:
+        self._publish = publish
+        self._by_name: WeakValueDictionary[str, Records] = WeakValueDictionary()
+        self._lock = threading.Lock()  # A `Revision` opens its tables in a thread.
+        self._filled: set[Records] = set()  # The tables that had records after the latest change to any.
+
+    def open(self, name: str) -> Records:
+        """Return the table of this name, creating it if there is none."""
+        with self._lock:
+            return self._by_name.setdefault(name, Records(name, self._on_put))
+
+    def apply(self, record: Record) -> None:
+        """Take in a change that another process has published."""
+        table = self.open(record.table)
+        table.apply(record)
+        self._keep_filled(table)
+
+    def all(self) -> list[Record]:
+        return [record for table in self._filled for record in table.all()]
+
+    def _on_put(self, record: Record) -> None:
+        self._keep_filled(self.open(record.table))
+        self._publish(record)
+
+    def _keep_filled(self, changed: Records) -> None:
+        self._filled = {table for table in (*self._filled, changed) if table}

@@ -80,7 +80,7 @@ class RemoteQueue:
             self._report_capacity()
             self._link.send(Leave(tickets))
         if not self._ticket_of:
-            # An idle process follows no changes, so another's report may replace its own meanwhile.
+            # While this process is idle, the coordinator may drop the queue or take another's report.
             self._reported = None
 
     def _describe(self, entry: QueueEntry) -> Choice:
@@ -104,4 +104,5 @@ class RemoteQueue:
     def _on_timer(self) -> None:
         # Report even an unchanged capacity, in case a process that is now idle has sent an outdated one.
         self._timer = self._reported = None
-        self._report_capacity()
+        if self._joined:
+            self._report_capacity()

@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import socket
+import weakref
 from collections import Counter
 from functools import partial
 from types import SimpleNamespace
@@ -22,8 +23,9 @@ from gateway.admission.tenants import Tenant
 from gateway.api_servers import counts
 from gateway.api_servers.link import Link
 from gateway.api_servers.merged_metrics import MergedMetrics
-from gateway.api_servers.messages import Family, Hello
+from gateway.api_servers.messages import Family, Hello, Start
 from gateway.api_servers.queues import Queues
+from gateway.api_servers.records import RecordTables
 from gateway.api_servers.remote_queue import RemoteQueue, Tickets
 from gateway.console.history import ChartHistory
 from gateway.ports import reserve_port
@@ -142,6 +144,35 @@ async def test_an_idle_processs_outdated_capacity_does_not_hold_back_a_busy_one(
     busy.leave(first, second)
     for link in links:
         link.close()
+
+
+async def test_the_coordinator_keeps_no_unused_queue_and_a_new_one_knows_its_capacity():
+    queues, tenant, decisions = Queues(4), Tenant("ann", TenantLimits()), []
+    coordinator = Link(None)
+    coordinator.send = decisions.append
+    link = SimpleNamespace(send=partial(queues.handle, coordinator))
+    remote = RemoteQueue(link, Tickets(), "model:old", SimpleNamespace(num_slots=1, kv_is_full=False))
+    for ticket in range(2):
+        remote.join(entry := QueueEntry(tenant, 0))
+        assert decisions.pop() == Start(ticket, is_aged=False)
+        remote.leave(entry)
+        await asyncio.sleep(2 * queue_module.SCHEDULE_SECONDS)  # The timer for capacity reports fires.
+        assert not queues._queues
+    remote.join(entry)
+    queues.remove(coordinator)
+    assert not queues._queues
+
+
+def test_a_table_is_freed_once_it_has_neither_records_nor_a_user():
+    theirs = RecordTables()
+    ours, key = RecordTables(theirs.apply), ("ann", b"digest")
+    held, unused = ours.open("held"), weakref.ref(ours.open("unused"))
+    ours.open("bans").put(key, "banned", 60)
+    assert [each.open("bans").get(key).value for each in (ours, theirs)] == ["banned"] * 2
+    assert [record.value for record in theirs.all()] == ["banned"]
+    bans = [weakref.ref(each.open("bans")) for each in (ours, theirs)]
+    ours.open("bans").discard(key)
+    assert all(table() is None for table in (unused, *bans)) and ours.open("held") is held
 
 
 def test_merged_histograms_equal_one_that_saw_everything_despite_restarts():
