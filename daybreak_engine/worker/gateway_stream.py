@@ -214,6 +214,11 @@ class GatewayStreams:
         self._report_load = report_load
         self._open: set[_Stream] = set()
 
+    @property
+    def has_unsent_output(self) -> bool:
+        """Whether any output is still waiting to be written, as it does while its gateway is behind."""
+        return any(stream.outbox or stream.numbers for stream in self._open)
+
     async def serve(self, context: RpcContext, handler: SequenceHandler) -> None:
         """Serve one stream until it ends, and then cancel its sequences, which frees their KV cache.
 

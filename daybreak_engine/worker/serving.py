@@ -97,7 +97,12 @@ async def serve_worker(
 async def _until_drained(nodes: Sequence[Node], workers: Sequence[Worker]) -> None:
     async def run(node: Node, worker: Worker) -> None:
         drainer = Drainer(node, worker.engine_loop)
-        await node.run(lambda: drainer.migrate_requests() and not worker.kv.offloader.unfinished)
+
+        def drain_step() -> bool:
+            is_empty = drainer.migrate_requests()
+            return is_empty and not worker.kv.offloader.unfinished and not worker.streams.has_unsent_output
+
+        await node.run(drain_step)
         worker.streams.close_when_idle()
         worker.kv.sender.close_watches()
 

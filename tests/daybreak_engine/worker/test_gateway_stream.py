@@ -14,6 +14,7 @@ from daybreak.v1.decode_pb2_grpc import DecodeStub
 from daybreak.v1.sequence_pb2 import SequenceUpdate
 from daybreak.v1.worker_stream_pb2 import GatewayMessage, ParentSpan, SequenceStart
 from daybreak_core.mesh.flow_control import MAX_UNACKNOWLEDGED_OUTPUTS
+from daybreak_core.mesh.node import DRAIN_GRACE_SECONDS
 from daybreak_core.mesh.outbox import MAX_BATCH_BYTES
 from daybreak_core.mesh.rpc import Channels
 from daybreak_core.settings import Settings
@@ -158,6 +159,52 @@ async def test_a_drained_worker_ends_its_idle_stream_in_good_order(mesh):
     await decode.drain()
     assert await asyncio.wait_for(call.code(), 10) == grpc.StatusCode.OK
     await asyncio.wait_for(decode.task, 10)
+
+
+async def test_a_draining_worker_stays_until_a_gateway_that_is_behind_has_all_its_output(mesh, monkeypatch):
+    monkeypatch.setattr(gateway_stream, "MAX_UNACKNOWLEDGED_OUTPUTS", 1)
+    decode = await mesh.start("decode")
+    decode.runner.before_step = lambda _: time.sleep(0.002)
+    call, tokens = DecodeStub(decode.channel).Decode(), []
+    await call.write(GatewayMessage(starts=[SequenceStart(sequence=sequence(text(9), 20))]))
+    message = await call.read()
+    await decode.drain()
+    await asyncio.wait([decode.task], timeout=3 * DRAIN_GRACE_SECONDS)
+    assert not decode.task.done()
+    await call.write(GatewayMessage(acknowledged_outputs=100))
+    while message is not grpc.aio.EOF:
+        for batch in message.batches:
+            tokens += [*batch.token_ids, *(each for event in batch.events for each in event.update.token_ids)]
+        message = await asyncio.wait_for(call.read(), 10)
+    assert tokens == expected_reply(text(9), 20, slots=False)
+    await asyncio.wait_for(decode.task, 10)
+
+
+async def test_an_acknowledgement_that_crosses_the_end_of_a_drain_loses_no_output():
+    count, has_ended = MAX_UNACKNOWLEDGED_OUTPUTS - 1, asyncio.Event()
+
+    class LateStream(WorkerStream):
+        async def _exchange(self, call):
+            async def read_late(read=call._read):
+                await has_ended.wait()
+                return await read()
+
+            call._read = read_late
+            await super()._exchange(call)
+
+    async def handler(call):
+        call.send(SequenceUpdate(token_ids=[0]))
+        for token_id in range(1, count):
+            call.send_token(token_id)
+            if token_id % 200 == 0:
+                await asyncio.sleep(0.001)
+        call.send(SequenceUpdate(offset=count, finish_reason="length"))
+        streams.close_when_idle()
+        asyncio.get_running_loop().call_later(0.1, has_ended.set)
+
+    async with serving(handler) as (channel, streams), asyncio.timeout(10):
+        reply = await read(SequenceReader(LateStream(channel, "decode"), sequence([1])))
+    assert reply.tokens == list(range(count))
 
 
 async def test_a_sequence_that_crosses_the_end_of_a_drain_is_turned_away():
