@@ -11,6 +11,7 @@ Every service follows this pattern:
 
 import asyncio
 import contextlib
+import inspect
 import logging
 import os
 import secrets
@@ -97,7 +98,7 @@ class Node(AdminServicer):
         self._is_launched = settings.role is None
         self._is_registered = False
         drain_signal.nodes.append(self)
-        self._counters: Callable[[], StatusResponse] = StatusResponse
+        self._counters: Callable[[], StatusResponse | Awaitable[StatusResponse]] = StatusResponse
         self._heartbeat = asyncio.create_task(self.members.run())
         self._pruning = asyncio.create_task(self._prune_channels())
 
@@ -112,14 +113,14 @@ class Node(AdminServicer):
         backend: str = "",
         block_bytes: int = 0,
         state_checkpoint_bytes: int = 0,
-        counters: Callable[[], StatusResponse] = StatusResponse,
+        counters: Callable[[], StatusResponse | Awaitable[StatusResponse]] = StatusResponse,
     ) -> None:
         """Start the gRPC server, and announce in Redis that this service is "ready".
 
         Add the service's own servicers to `self.server` first. `counters` is called on the event loop for
-        each status report, and returns the service's own statistics. The other arguments go into the
-        service's discovery record, and are described at `Member`. If Redis is down, this waits for it, and
-        raises SetupError after `REGISTER_TIMEOUT_SECONDS`.
+        each status report or scrape, and returns the service's own statistics. It may be async. The other
+        arguments go into the service's discovery record, and are described at `Member`. If Redis is down,
+        this waits for it, and raises SetupError after `REGISTER_TIMEOUT_SECONDS`.
         """
         self._counters = counters
         add_AdminServicer_to_server(self, self.server)
@@ -260,15 +261,18 @@ class Node(AdminServicer):
         return PadResponse(data=(os.urandom(2**16) * (size // 2**16 + 1))[:size])
 
     async def Status(self, request: StatusRequest, context: object) -> StatusResponse:
-        return self.status()
+        return await self.status()
 
-    def status(self) -> StatusResponse:
+    async def status(self) -> StatusResponse:
         """Return this service's current state, resource use and counters."""
+        counters = self._counters()
+        if inspect.isawaitable(counters):
+            counters = await counters
         status = _published_status(self.members.me)
         status.can_serve = status.state == "ready" and not self.draining and self.can_serve()
         status.redis_away = self.members.redis_away
         status.cpu_seconds, status.memory_bytes = time.process_time(), psutil.Process().memory_info().rss
-        status.MergeFrom(self._counters())
+        status.MergeFrom(counters)
         status.peak_memory_bytes = max(status.peak_memory_bytes, status.memory_bytes, peak_memory_bytes())
         return status
 
@@ -279,7 +283,7 @@ class Node(AdminServicer):
         on its host, since they have no metrics port.
         """
         own = await self.metrics() if self.metrics else ()
-        families, me = list(series_of(self.status(), own)), self.members.me
+        families, me = list(series_of(await self.status(), own)), self.members.me
         if self._is_launched and me.role == "gateway":
             others = (each for each in self.members.all() if each.site == me.site and each.role != me.role)
             for status in await asyncio.gather(*map(self.status_of, others)):

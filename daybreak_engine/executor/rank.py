@@ -56,7 +56,7 @@ class Rank:
         self._socket = connection
         self._shard: Shard | None = None
         self._commands: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._replier, self._ping_replier = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._replier, self._usage_replier = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         # The latest step's command, and the function that waits for that step's output.
         self._step: tuple[Message, Callable[[], RunnerOutput]] | None = None
 
@@ -113,14 +113,16 @@ class Rank:
     def _listen(self) -> None:
         """Receive the worker's messages, and queue steps and KV copies for the main thread.
 
-        Pings and KV transfers are handled at once, even during a step. The process exits if the worker says
-        to stop, or is silent for too long.
+        Pings, usage queries and KV transfers are handled at once, even during a step. The process exits if
+        the worker says to stop, or is silent for too long.
         """
         timeout = None  # The worker sends nothing until every host has connected.
         while message := self._socket.receive(timeout):
             timeout = SILENCE_SECONDS if self._shard else SILENCE_WHILE_LOADING_SECONDS
             if message["do"] == "ping":
-                self._ping_replier.submit(_or_exit, self._answer_ping, message)
+                self._reply(message, {"progress": kernel_progress()})
+            elif message["do"] == "usage":
+                self._usage_replier.submit(_or_exit, self._report_usage, message)
             elif message["do"] == "stop":
                 _exit(message["reason"])
             elif message["do"] == "kv":
@@ -129,10 +131,10 @@ class Rank:
                 self._commands.put(message)
         _exit("The worker has stopped answering.")
 
-    def _answer_ping(self, ping: Message) -> None:
+    def _report_usage(self, command: Message) -> None:
         """Reply with the rank's usage, on a thread of its own: the expert counters wait for KV copies."""
-        report = {"usage": self._shard.usage(), "progress": kernel_progress()} if self._shard else {}
-        self._reply(ping, report)
+        assert self._shard is not None
+        self._reply(command, {"usage": self._shard.usage()})
 
     def _send_kv(self, data: bytes) -> None:
         _or_exit(self._socket.send, {"kv": data})

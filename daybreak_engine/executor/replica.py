@@ -61,7 +61,8 @@ class ReplicaRunner:
         return sum(self.world.progress[rank] for rank in ranks)
 
     def usage(self) -> RunnerUsage:
-        ranks = [self.world.usage[rank] for rank in self._ranks]
+        replies = [self.world.ask(rank, {"do": "usage"}) for rank in self._ranks]
+        ranks = [RunnerUsage(**reply.result()["usage"]) for reply in replies]
         stages = [usage for usage in ranks if len(usage.layers)] or ranks[:1]
         return RunnerUsage(
             max(usage.memory_bytes for usage in ranks),

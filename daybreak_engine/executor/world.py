@@ -26,7 +26,7 @@ from daybreak_engine.executor.rank_socket import (
     describe_mismatch,
     handshake_settings,
 )
-from daybreak_engine.scheduler.step import RunnerLost, RunnerUsage
+from daybreak_engine.scheduler.step import RunnerLost
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,6 @@ class World:
     def __init__(self, settings: Settings, on_lost: Callable[[RunnerLost], object]) -> None:
         self.config = ParallelConfig.of(settings)
         self.waited = [0.0] * self.config.world_size  # Seconds in collectives, by rank.
-        self.usage = [RunnerUsage()] * self.config.world_size  # By rank, as of its last ping.
         self.progress = [0] * self.config.world_size  # Each rank's `kernel_progress`, as of its last ping.
         # By rank, what is given the messages of its KV agent. It is called on that rank's listener thread.
         self.on_kv_message: dict[int, Callable[[bytes], None]] = {}
@@ -183,8 +182,7 @@ class World:
                     reason = message["failure"]
                     break
                 heard, self.waited[rank] = time.monotonic(), message["waited"]
-                if "usage" in message:
-                    self.usage[rank] = RunnerUsage(**message["usage"])
+                if "progress" in message:
                     self.progress[rank] = message["progress"]
                 with self._lock:
                     future = self._asked.pop(message["id"], None)

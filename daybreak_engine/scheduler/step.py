@@ -199,7 +199,7 @@ class Runner(Protocol):
     def usage(self) -> RunnerUsage:
         """Return the peak memory use and the number of tokens routed to each MoE expert.
 
-        With several ranks, the figures may be a second old.
+        This downloads the counts, and so may wait for KV copies or for ranks, but never for a step.
         """
 
     def start(self, step: SchedulerOutput) -> Callable[[], RunnerOutput]:

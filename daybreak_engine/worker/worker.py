@@ -14,6 +14,7 @@ A request is one coroutine on the event loop, which its gateway's stream starts 
 The engine steps on its own thread (see `engine_loop`), and KV moves as `kv_transfer` describes.
 """
 
+import asyncio
 import contextlib
 import logging
 import time
@@ -33,7 +34,7 @@ from daybreak_core.mesh.node import Node
 from daybreak_core.settings import Settings
 from daybreak_core.telemetry.metrics import duration_histogram, to_durations
 from daybreak_engine.scheduler.request import EngineCoreOutput, Request, RequestStatus
-from daybreak_engine.scheduler.step import Runner
+from daybreak_engine.scheduler.step import Runner, RunnerLost, RunnerUsage
 from daybreak_engine.worker.embeddings import EmbeddingsFetcher, EmbeddingsLost
 from daybreak_engine.worker.engine_loop import EngineLoop, RequestHandle
 from daybreak_engine.worker.gateway_stream import CallError, GatewayStreams, SequenceCall
@@ -46,6 +47,10 @@ from kvstore.index import BlockIndex
 from kvstore.tiers import Tiers
 
 logger = logging.getLogger(__name__)
+
+# How long a status report waits for the runner's usage. Gateways take a worker that is slow to report for
+# dead, so it then gives the previous figures.
+USAGE_WAIT_SECONDS = 0.25
 
 
 class StepFailed(Exception):
@@ -60,6 +65,8 @@ class Worker:
     ) -> None:
         self._node, self._thread = node, thread
         self._embeddings_wait = duration_histogram()
+        self._usage = RunnerUsage()  # The latest that the runner has reported.
+        self._usage_read: asyncio.Task[None] | None = None
         self.device = runner.device
         self._architecture = model.architecture
         self._embeddings = EmbeddingsFetcher()
@@ -201,11 +208,17 @@ class Worker:
             self._embeddings_wait.observe(time.monotonic() - start)
             self.engine_loop.submit(partial(setattr, image, "rows", rows))
 
-    def counters(self) -> StatusResponse:
+    async def _read_usage(self) -> None:
+        with contextlib.suppress(RunnerLost):  # The worker is about to exit.
+            self._usage = await asyncio.to_thread(self._engine.runner.usage)
+
+    async def counters(self) -> StatusResponse:
         """Return the worker's current counters, for `daybreak status` and the metrics."""
-        engine, runner = self._engine, self._engine.runner
+        if self._usage_read is None or self._usage_read.done():
+            self._usage_read = asyncio.create_task(self._read_usage())
+        await asyncio.wait([self._usage_read], timeout=USAGE_WAIT_SECONDS)
+        engine, runner, usage = self._engine, self._engine.runner, self._usage
         statuses = [request.status for request in self.engine_loop.handles]
-        usage = runner.usage()
         status = StatusResponse(
             running=statuses.count(RequestStatus.RUNNING) + statuses.count(RequestStatus.LOADING_KV),
             waiting=statuses.count(RequestStatus.WAITING) + statuses.count(RequestStatus.NEW),

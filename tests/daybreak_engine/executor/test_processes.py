@@ -132,7 +132,7 @@ def test_the_stages_expert_counts_are_joined_and_not_multiplied(checkpoint):
     expected = alone.runner.usage()
     with replicas_of(settings_for(checkpoint("granitemoe"), "tp2 pp2")) as (replica,):
         engine_on(replica).generate(requests(4))
-        eventually(lambda: np.array_equal(replica.usage().expert_tokens, expected.expert_tokens))
+        np.testing.assert_array_equal(replica.usage().expert_tokens, expected.expert_tokens)
         assert replica.usage().layers.tolist() == expected.layers.tolist() and replica.usage().memory_bytes
 
 
