@@ -63,6 +63,9 @@ class ForwardBatch:
     images: ImageRows | None = None
     extents: Extents | None = None  # A CPU copy of the sequences' bounds, refilled for every step.
     mrope_positions: Tensor | None = None  # [rows, axes], the M-RoPE positions of a model that uses them
+    # With decode context parallelism, [sequences, max pages * ranks]: each page once for every rank of the
+    # group, with the spare page in the other ranks' places. It directs this rank's KV writes.
+    write_page_table: Tensor | None = None
     # Returns a number that changes whenever the tensors are refilled. The default suits a batch used once.
     step_number: Callable[[], int] = lambda: 0
 

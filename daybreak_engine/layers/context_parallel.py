@@ -29,20 +29,14 @@ def split_batch(
     index of the last local token that it may attend to, or -1 if there is none.
     """
     tokens = ops.page_tokens
-    # The last page is the spare. Paged states come first in `state`.
-    spare = len(next(iter(batch.state.values()))) - 1
-
-    def every_page(table: Tensor) -> Tensor:
-        pages = table.new_full((*table.shape, ranks.size), spare)
-        pages[..., ranks.rank_in_group] = table
-        return pages.flatten(1)
+    assert batch.write_page_table is not None
 
     def last_local_position(positions: Tensor) -> Tensor:
         full_pages, rest = (positions + 1) // (ranks.size * tokens), (positions + 1) % (ranks.size * tokens)
         return (full_pages * tokens + (rest - ranks.rank_in_group * tokens).clamp(0, tokens) - 1)[None]
 
     return (
-        replace(batch, page_table=ops.in_torch(every_page, batch.page_table)),
+        replace(batch, page_table=batch.write_page_table),
         replace(batch, positions=ops.in_torch(last_local_position, batch.positions)[0], extents=None),
     )
 

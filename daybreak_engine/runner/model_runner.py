@@ -142,8 +142,9 @@ class ModelRunner:
             spare = int(ops.pads_steps or context_ranks > 1)
             self.kv = self._pools = ops.pools(layout, dtype, pages + spare, slots + spare)
             state, mrope = self._pools.tensors, model.architecture.mrope
+            context = loaded.placement.context.rank_in_group, context_ranks
             self._batch = PersistentBatch(
-                max_rows, sequences, longest, state, ops.staging, mrope, (pages, slots)
+                max_rows, sequences, longest, state, ops.staging, mrope, (pages, slots), context
             )
 
         memory, page_bytes = None, ops.page_tokens * token_bytes(layout, dtype)

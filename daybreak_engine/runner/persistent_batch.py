@@ -55,7 +55,9 @@ class PersistentBatch:
     Nothing here waits for the device, so earlier steps may be in flight.
 
     `max_pages` is the most pages of one request. `state` is the KV cache's tensors by name. Row `num_rows` is
-    an extra one for padding, whose tokens write to the page and the state slot in `spare`.
+    an extra one for padding, whose tokens write to the page and the state slot in `spare`. So do the
+    tokens that other ranks store under decode context parallelism, for which `context` is this rank's index
+    in its group and the group's size.
     """
 
     def __init__(
@@ -67,6 +69,7 @@ class PersistentBatch:
         staging: Staging,
         mrope: MRope | None = None,
         spare: tuple[int, int] = (0, 0),
+        context: tuple[int, int] = (0, 1),
     ) -> None:
         self._state, self._staging, self._mrope = state, staging, mrope
         self.padding_row, (spare_page, self.spare_slot) = num_rows, spare
@@ -81,6 +84,10 @@ class PersistentBatch:
         self._mrope_offsets = np.zeros(num_rows + 1, np.int32)  # Of a generated token, from its position.
         # By a sequence's index in the step. The page table keeps its contents between steps.
         self._page_table = _zeros(staging, num_rows, max_pages)
+        self._context_rank, ranks = context
+        self._write_page_table = (
+            _zeros(staging, num_rows, max_pages, ranks).fill_(spare_page) if ranks > 1 else None
+        )
         self._copied_versions = np.full(num_rows, -1)
         self._lengths = np.zeros(num_rows, np.int32)
         self._rows = np.zeros(num_rows, np.int32)
@@ -162,7 +169,7 @@ class PersistentBatch:
         Its token ids, positions, page table and slots are views of the buffers, so they show what `fill`
         wrote last. `images`, from `image_rows`, is not buffered and belongs to one step.
         """
-        tensors, (tokens, sequences, _) = self._tensors, shape
+        tensors, (tokens, sequences, _), writes = self._tensors, shape, self._write_page_table
         return ForwardBatch(
             tokens=tensors["tokens"][:tokens],
             positions=tensors["positions"][:tokens],
@@ -173,6 +180,7 @@ class PersistentBatch:
             images=images,
             extents=Extents(self._host["row_starts"][: sequences + 1], self._lengths[:sequences]),
             mrope_positions=tensors["mrope_positions"][:tokens] if self._mrope else None,
+            write_page_table=None if writes is None else writes[:sequences].flatten(1),
             step_number=lambda: self._fills,
         )
 
@@ -233,7 +241,9 @@ class PersistentBatch:
         if len(stale):
             width = int(self._num_pages[rows[stale]].max())
             targets, sources = self._staging.upload(np.array([stale, rows[stale]]))
-            self._page_table[targets, :width] = self._page_tables[sources, :width]
+            self._page_table[targets, :width] = pages = self._page_tables[sources, :width]
+            if self._write_page_table is not None:
+                self._write_page_table[targets, :width, self._context_rank] = pages
             # Noted last. If the copy fails, padding must not go on to write into another request's page.
             self._copied_versions[: len(rows)] = versions
 

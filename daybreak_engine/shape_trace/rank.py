@@ -139,10 +139,9 @@ class RankTrace:
 
         network.layers = [traced(number, layer) for number, layer in enumerate(network.layers)]
         tracer.work, tracer.peak_bytes = layers[0], 0
-        inputs, step = (
-            PersistentBatch(1, 1, 1, self._pools(), Staging(HOST)),
-            step_of([SequenceSpan([0], 0, [0])]),
-        )
+        context = self._placement.context.rank_in_group, self._placement.context.size
+        inputs = PersistentBatch(1, 1, 1, self._pools(), Staging(HOST), context=context)
+        step = step_of([SequenceSpan([0], 0, [0])])
         inputs.fill(step)
         hidden = PipelineStage(network, tracer, self._placement).forward(
             inputs.forward_batch(StepShape.of(step))
