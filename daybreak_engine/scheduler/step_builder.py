@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from daybreak_core.errors import RequestError
 from daybreak_core.settings import Speculation
 from daybreak_engine.scheduler.kv_cache_manager import KVCacheManager
 from daybreak_engine.scheduler.ngram_proposer import propose_drafts
@@ -22,6 +23,7 @@ from daybreak_engine.scheduler.step import (
     SchedulerOutput,
     images_between,
 )
+from daybreak_engine.scheduler.structured_output import allows_only
 
 
 @dataclass(eq=False, slots=True)
@@ -34,7 +36,7 @@ class Step:
     chunks: dict[Request, Chunk]
     with_grammar: list[Request]  # The requests of `message.masked_samples`.
     wait: Callable[[], RunnerOutput] = field(init=False)  # What `Runner.start` returned.
-    # Why a request's bitmask allows no token.
+    # Why no token can be sampled under a request's bitmask.
     grammar_errors: dict[Request, Exception] = field(default_factory=dict)
     _bitmask: Future[GrammarBitmask] | None = None
 
@@ -78,6 +80,8 @@ class Step:
                     rows = matcher.compute_bitmask(output, drafts)
                     if len(rows):
                         bitmask[first : first + len(rows)] = rows
+                        if error := _min_tokens_conflict(request, len(output), rows):
+                            self.grammar_errors[request] = error
                     elif error := matcher.error:
                         self.grammar_errors[request] = error
             except Exception as fault:  # It ends only this request.
@@ -155,6 +159,23 @@ class StepBuilder:
         return drafts
 
 
+def _min_tokens_conflict(
+    request: Request, num_output_tokens: int, rows: GrammarBitmask
+) -> RequestError | None:
+    """Return the error for a request whose bitmask allows only stop tokens, while `min_tokens` bans those.
+
+    Only the first row matters. A sample that fails after a draft token is taken again in the next step.
+    """
+    sampling = request.sampling
+    if num_output_tokens >= sampling.min_tokens or not allows_only(rows[0], sampling.stop_token_ids):
+        return None
+    return RequestError(
+        f"After {num_output_tokens} tokens, the reasoning budget or the grammar allows only a stop token, "
+        f"which `min_tokens` forbids. Lower `min_tokens` to {num_output_tokens}, or remove that stop token.",
+        param="min_tokens",
+    )
+
+
 def _prefill_chunk(request: Request, num_tokens: int) -> Chunk:
     """Return the chunk that computes the request's next `num_tokens` tokens."""
     start, tokens = request.next_position, request.tokens
@@ -190,11 +211,19 @@ def _take_new_pages(requests: list[Request]) -> Int32s:
 
 
 def _masked_samples(decoding: list[Request], chunks: dict[Request, Chunk]) -> dict[Request, range]:
-    """Return the indices of the samples of each request that has a grammar or a reasoning budget."""
-    masked = {request: range(n, n + 1) for n, request in enumerate(decoding) if request.grammar_matcher}
+    """Return the indices of the samples of each request that a grammar or a reasoning budget may restrict.
+
+    The step's tokens must already count as in flight.
+    """
+
+    def is_masked(request: Request) -> bool:
+        matcher = request.grammar_matcher
+        return matcher is not None and matcher.may_restrict(request.next_position - request.prompt_length)
+
+    masked = {r: range(n, n + 1) for n, r in enumerate(decoding) if r.grammar_matcher and is_masked(r)}
     first = len(decoding)
     for request, chunk in chunks.items():
-        if request.grammar_matcher and chunk.num_samples:
+        if chunk.num_samples and is_masked(request):
             masked[request] = range(first, first + chunk.num_samples)
         first += chunk.num_samples
     return masked

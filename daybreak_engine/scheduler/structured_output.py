@@ -4,7 +4,7 @@ A matcher's state depends only on the output tokens so far. Any worker can there
 of an output, after a KV transfer or a failover.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -74,6 +74,15 @@ class GrammarMatcher:
             f"The reply's grammar cannot be followed any further ({reason:.200}). Simplify it.",
             code="grammar_failed",
         )
+
+    def may_restrict(self, num_output_tokens: int) -> bool:
+        """Return whether the token that follows `num_output_tokens` output tokens needs a bitmask.
+
+        Without a grammar, that is so only from the reasoning budget on, until `compute_bitmask` has seen the
+        reasoning end. Any thread may call this.
+        """
+        budget = self._budget
+        return self._matcher is not None or (budget is not None and num_output_tokens >= budget.tokens)
 
     def compute_bitmask(self, output: NDArray[np.int32], draft_tokens: Sequence[int] = ()) -> GrammarBitmask:
         """Return bitmasks of the allowed next tokens: a row after `output`, and a row after each draft token.
@@ -145,6 +154,11 @@ class GrammarMatcher:
         if text.lstrip().startswith(self._budget.start):
             return end not in text
         return None if self._budget.start.startswith(text.lstrip()) else False
+
+
+def allows_only(row: NDArray[np.uint8], token_ids: Collection[int]) -> bool:
+    """Return whether a row of a bitmask allows no token outside `token_ids`."""
+    return np.count_nonzero(np.unpackbits(row)) == sum(_allows(row, token) for token in token_ids)
 
 
 def _allows(row: NDArray[np.uint8], token: int) -> bool:

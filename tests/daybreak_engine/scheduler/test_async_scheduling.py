@@ -49,6 +49,9 @@ class ToyMatcher:
 
     bitmask_bytes, error = 32, None
 
+    def may_restrict(self, num_output_tokens):
+        return True
+
     def compute_bitmask(self, output, drafts):
         outputs = [[*output[-1:].tolist(), *drafts[:count]] for count in range(len(drafts) + 1)]
         return np.packbits([allows(each, np.arange(256)) for each in outputs], axis=1, bitorder="little")

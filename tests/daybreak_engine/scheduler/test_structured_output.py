@@ -26,6 +26,8 @@ from tests.daybreak_engine.executor.test_processes import engine_on, replicas_of
 from tests.daybreak_engine.runner.test_speculation import drafts_from
 
 EOS = TOKEN_ID["<|eos|>"]
+END_OF_REASONING = list(b"</t>")
+LIMITS = {"max_model_len": 1024, "max_num_seqs": 64, "max_num_batched_tokens": 512}
 NAMES = ("order", "owner", "tree")
 COMPACT = {"x-guidance": {"whitespace_flexible": False}}
 
@@ -46,6 +48,15 @@ class Setting:
         return EngineCoreRequest(
             message.token_ids, sampling, 150, grammar_matcher=self.matchers.build(message)
         )
+
+    def with_budget(self, tokens, **options):
+        """Return a request whose prompt has opened a reasoning that END_OF_REASONING closes."""
+        budget = sequence_pb2.ReasoningBudget(tokens=tokens, end_token_ids=END_OF_REASONING)
+        message = sequence_pb2.Sequence(
+            token_ids=[5, 6], prompt_length=2, sampling=sequence_pb2.Sampling(reasoning_budget=budget)
+        )
+        sampling = SamplingParams(30, temperature=1, **options)
+        return EngineCoreRequest([5, 6], sampling, grammar_matcher=self.matchers.build(message))
 
     def requests(self, replies=((), (), ())):
         grammars = (json.dumps({"grammars": [{"json_schema": SCHEMAS[name] | COMPACT}]}) for name in NAMES)
@@ -83,8 +94,7 @@ def test_drafts_and_preemption_change_no_token(setting, undisturbed, monkeypatch
     wholes = [[*request.token_ids, *reply] for request, reply in zip(requests, undisturbed, strict=True)]
     monkeypatch.setattr(step_builder, "propose_drafts", drafts_from(wholes, 0.2, random.Random(0)))
     monkeypatch.setattr(setting.runner, "num_pages", 17)
-    limits = {"max_model_len": 1024, "max_num_seqs": 64, "max_num_batched_tokens": 512}
-    pressed = EngineCore(setting.runner, speculation=Speculation(7, 1, 3), **limits)
+    pressed = EngineCore(setting.runner, speculation=Speculation(7, 1, 3), **LIMITS)
     assert tokens_of(pressed.generate(requests)) == undisturbed
     assert 0 < pressed.num_accepted_tokens < pressed.num_draft_tokens and pressed.scheduler.preemptions
 
@@ -109,6 +119,33 @@ def test_a_grammar_that_fails_half_way_ends_only_its_own_reply(setting, undistur
 def test_a_reply_that_does_not_fit_its_grammar_is_refused(setting):
     with pytest.raises(RequestError, match="grammar"):
         setting.request('start: "ab"', 0, b"x")
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+@pytest.mark.parametrize("budget", [0, 10])
+def test_a_reasoning_budget_needs_bitmasks_only_while_it_ends_the_reasoning(
+    setting, monkeypatch, budget, ahead
+):
+    request, bitmasks, sample = setting.with_budget(budget), [], setting.runner.sample
+    engine = EngineCore(setting.runner, async_scheduling=ahead, **LIMITS)
+    (free,) = tokens_of(engine.generate([replace(request, grammar_matcher=None)]))
+    monkeypatch.setattr(setting.runner, "sample", lambda bitmask: sample(bitmasks.append(bitmask) or bitmask))
+    (reply,) = tokens_of(engine.generate([request]))
+    assert len(reply) == 30 and reply[: budget + 4] == free[:budget] + END_OF_REASONING
+    # The bitmask after the marker is the one that finds the reasoning ended.
+    assert [n for n, each in enumerate(bitmasks) if each is not None] == list(range(budget, budget + 5))
+
+
+@pytest.mark.parametrize("has_drafts", [False, True])
+def test_a_forced_token_that_min_tokens_bans_is_the_requests_error(setting, monkeypatch, has_drafts):
+    engine = EngineCore(setting.runner, speculation=Speculation(7, 1, 3) if has_drafts else None, **LIMITS)
+    stops = frozenset([EOS, END_OF_REASONING[1]])
+    (reply,) = engine.generate([setting.with_budget(5, min_tokens=6, stop_token_ids=stops)])
+    assert (reply.token_ids[5:], reply.finish_reason) == (END_OF_REASONING[:2], "stop")
+    wholes = [[5, 6, *reply.token_ids, *[0] * 30]]
+    monkeypatch.setattr(step_builder, "propose_drafts", drafts_from(wholes, 0, random.Random(0)))
+    with pytest.raises(RequestError, match="Lower `min_tokens` to 6"):
+        engine.generate([setting.with_budget(5, min_tokens=7, stop_token_ids=stops)])
 
 
 @pytest.mark.long
