@@ -271,7 +271,7 @@ class EngineCore:
             if (
                 token < 0
                 or token in sampling.stop_token_ids
-                or not request.first_sampled_position < position < request.max_length - 1
+                or not request.first_new_position < position < request.max_length - 1
                 or sampling.logprobs is not None
                 or request.hold_for_transfer
             ):

@@ -87,8 +87,9 @@ class Request:
         self.prompt_length = (
             self.num_tokens if core_request.prompt_length is None else core_request.prompt_length
         )
-        # The position of the first token that this engine samples.
-        self.first_sampled_position = self.num_tokens
+        # The position after the tokens that the request arrived with. A KV transfer supplies the token there,
+        # and otherwise this engine samples it.
+        self.first_new_position = self.num_tokens
         self.sampling = core_request.sampling
         # The request ends with this many tokens. The engine lowers it to the model's context length.
         self.max_length = self.prompt_length + self.sampling.max_tokens
@@ -211,8 +212,8 @@ class StepOutput:
     Most requests of a step just gain a token, so those are two parallel lists, and cost no object each.
     """
 
-    # The requests that gained exactly one token and go on. It has no logprobs, and is not the first token
-    # that this engine sampled for the request.
+    # The requests that gained exactly one token and go on. It has no logprobs, and is not at the request's
+    # `first_new_position`. After a KV transfer, the first token that this engine samples may thus be here.
     requests: list[Request] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     # All else: prefill chunks, first tokens, accepted drafts, logprobs, holds, finishes and errors.

@@ -271,3 +271,21 @@ def test_tenants_that_wait_for_one_worker_are_admitted_by_their_weights():
         start(engine, ask(text(10, seed), 50, tenant=tenant, tenant_weight=share))
     engine.step()
     assert [sequence.tenant for sequence in engine.scheduler.running] == ["flood"] * 2 + ["other"] * 4
+
+
+@pytest.mark.parametrize("is_transferred", [False, True])
+def test_the_plain_columns_begin_after_the_first_new_token_whoever_sampled_it(is_transferred):
+    engine, prompt = make_engine(), text(5)
+    request, reply = engine.prepare(EngineCoreRequest(prompt, SamplingParams(4))), []
+    expected = expected_reply(prompt, 4, slots=False)
+    if is_transferred:
+        engine.transfers.begin(load := KVLoad(request))
+        engine.step()
+        engine.runner.pool[load.pages[0], :5, 0] = np.arange(1, 6) * prompt
+        engine.transfers.finish(request, expected[0])
+        engine.transfers.unpin(load)
+    else:
+        engine.add(request)
+    while engine.has_work:
+        reply += engine.step().token_ids
+    assert reply == expected[1:3]
