@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from daybreak_engine.staging import HOST, Event, Staging, torch_dtype
+from daybreak_engine.staging import HOST, Download, Event, Staging, torch_dtype
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,10 @@ class Accelerator(Staging):
         if out is None:
             out = torch.empty(array.shape, dtype=staged.dtype, device=self.device)
         return out.copy_(staged, non_blocking=True)
+
+    def download(self, *tensors: Tensor) -> Download:
+        buffers = [self.pinned(x.shape, x.dtype).copy_(x.contiguous(), non_blocking=True) for x in tensors]
+        return Download(self.record(), [buffer.numpy() for buffer in buffers])
 
     def record(self) -> Event:
         # Without `blocking`, a thread that waits for CUDA spins. torch_npu accepts the flag and ignores it.

@@ -36,17 +36,17 @@ class _PastEvent:
         pass
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Download:
     """Holds tensors that are on their way to the host, and the event that marks their arrival."""
 
     event: Event
-    _buffers: list[Tensor]
+    _arrays: list[NDArray[Any]]
 
     def result(self) -> list[NDArray[Any]]:
         """Wait for the event, and return the tensors as NumPy arrays, which nothing will overwrite."""
         self.event.synchronize()
-        return [buffer.numpy() for buffer in self._buffers]
+        return self._arrays
 
 
 class Staging:
@@ -76,8 +76,7 @@ class Staging:
 
     def download(self, *tensors: Tensor) -> Download:
         """Start copying `tensors` to the host. Work that is enqueued later may overwrite them."""
-        buffers = [self.pinned(x.shape, x.dtype).copy_(x.contiguous(), non_blocking=True) for x in tensors]
-        return Download(self.record(), buffers)
+        return Download(self.record(), [x.numpy().copy() for x in tensors])
 
     def record(self) -> Event:
         """Return an event that marks the end of the work enqueued so far on the current stream."""

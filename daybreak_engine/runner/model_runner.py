@@ -63,6 +63,8 @@ from kvstore.keys import BLOCK_TOKENS
 
 log = logging.getLogger(__name__)
 
+_LOGPROBS = SamplingOptions.LOGPROBS.value  # An enum's operations are too slow for every step.
+
 
 @dataclass(slots=True)
 class _StartedStep:
@@ -126,7 +128,7 @@ class ModelRunner:
         self._sampler = (
             Sampler(ops, loaded.network.head, sequences, max_rows) if self._network.is_last else None
         )
-        self._row_options = np.zeros(sequences + 1, np.int32)  # Each row's `SamplingOptions`.
+        self._row_options = [0] * (sequences + 1)  # Each row's `SamplingOptions`.
         self._experts = ExpertLoad(ops, loaded.routers, max_rows)
         self._may_capture = not self._eager and not self.is_asynchronous
         self._forward_graphs: dict[StepShape, Callable[[], None]] = {}
@@ -186,7 +188,7 @@ class ModelRunner:
         if sampler := self._sampler:
             for new in step.new_rows:
                 options = sampler.set_row(new.row, new.sampling, new.token_ids, new.prompt_length)
-                self._row_options[new.row] = options
+                self._row_options[new.row] = options.value
         sampled, scored = _output_indices(step) if shape.samples < shape.tokens else (None, [])
         if scored:
             needed = np.union1d(sampled or [], scored).astype(np.int32)
@@ -201,7 +203,7 @@ class ModelRunner:
             hidden, is_replayed = self._forward(
                 step, shape, None if sampled is None else np.array(sampled, np.int32)
             )
-        has_drafts = any(chunk.num_samples > 1 for chunk in step.chunks)
+        has_drafts = bool(step.chunks) and any(chunk.num_samples > 1 for chunk in step.chunks)
         started = _StartedStep(shape.samples, has_drafts, step.masked_samples, hidden, is_replayed, results)
         self._latest = started
         if not (sampler and step.masked_samples):
@@ -213,7 +215,8 @@ class ModelRunner:
         step, self._latest = self._latest, None
         assert step is not None
         if self._sampler and step.samples:
-            options = reduce(or_, self._row_options[self._batch.sample_rows(step.samples)].tolist())
+            rows = self._batch.sample_rows(step.samples)
+            options = reduce(or_, map(self._row_options.__getitem__, rows))
             if (variant := self._variants.get(options)) is None:
                 variant = self._variants[options] = self._sampler.variant(options)
             size, sampled = step.hidden.shape[0], None
@@ -224,9 +227,9 @@ class ModelRunner:
                     size, variant, step.has_drafts, step.masked_samples, bitmask
                 )
                 sampled = self._sampler.sample(step.hidden, batch)
-            self._batch.keep_sampled_tokens(sampled.token_ids)
+            self._batch.keep_sampled_tokens(sampled.token_ids, rows)
             step.results["token_ids"] = sampled.token_ids
-            if options & SamplingOptions.LOGPROBS.value:
+            if options & _LOGPROBS:
                 step.results["logprobs"] = sampled.logprobs
         # Even with no results, the download's event tells when the step's KV has been written.
         step.download = self._ops.staging.download(*step.results.values())

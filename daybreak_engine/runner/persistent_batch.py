@@ -115,7 +115,7 @@ class PersistentBatch:
         self._tensors = cut(staged if self._buffer is None else self._buffer)
         self._host = {name: tensor.numpy() for name, tensor in cut(staged).items()}
         self._indices = np.arange(max(max_tokens, num_rows + 1), dtype=np.int32)
-        self._sampled_tokens = _zeros(staging, 0)
+        self._sampled_tokens, self._sampled_rows = _zeros(staging, 0), list[int]()
         self._fills = 0
 
     def fill(self, step: SchedulerOutput, padding: int = 0) -> None:
@@ -141,6 +141,7 @@ class PersistentBatch:
         if count := len(placeholders):
             host["placeholder_indices"][:count] = placeholders
             sequences = host["row_starts"][:sequence].searchsorted(placeholders)
+            self._last_samples[self._sampled_rows] = self._indices[: len(self._sampled_rows)]
             host["placeholder_samples"][:count] = self._last_samples[self._rows[sequences]]
         if self._buffer is not None:
             self._staging.upload(self._staged, self._buffer)
@@ -150,18 +151,18 @@ class PersistentBatch:
             self._tensors["tokens"][self._tensors["placeholder_indices"][:count]] = sampled
         self._refresh_page_table(self._rows[: sequence + padding])
 
-    def keep_sampled_tokens(self, token_ids: Tensor) -> None:
+    def keep_sampled_tokens(self, token_ids: Tensor, rows: list[int]) -> None:
         """Note where the step's sampled tokens are on the device, for the placeholders of the next step.
 
-        `token_ids` must keep its contents until that step has been filled. A placeholder stands for its row's
-        last sample, so none may follow draft tokens, of which any may be rejected.
+        `rows` is from `sample_rows`. `token_ids` must keep its contents until that step has been filled. A
+        placeholder stands for its row's last sample, so none may follow draft tokens, which may be rejected.
         """
-        count, self._sampled_tokens = token_ids.shape[0], token_ids
-        self._last_samples[self._host["sample_rows"][:count]] = self._indices[:count]
+        self._sampled_tokens, self._sampled_rows = token_ids, rows
 
-    def sample_rows(self, samples: int) -> Int32s:
+    def sample_rows(self, samples: int) -> list[int]:
         """Return a host copy of the rows of the step's first `samples` sampled positions."""
-        return self._host["sample_rows"][:samples]
+        rows: list[int] = self._host["sample_rows"][:samples].tolist()
+        return rows
 
     def forward_batch(self, shape: StepShape, images: ImageRows | None = None) -> ForwardBatch:
         """Return a `ForwardBatch` over the first `shape.tokens` tokens and `shape.sequences` sequences.

@@ -25,6 +25,7 @@ Int32s = NDArray[np.int32]
 # As an input token: the token that the previous step sampled for the row, which has not reached the host yet.
 PLACEHOLDER = -1
 NO_INTS: Int32s = np.empty(0, np.int32)
+NO_PAGES: Int32s = NO_INTS.reshape(3, 0)
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ class SchedulerOutput(Struct):
     freed_rows: Sequence[int] = ()  # A freed row may be taken again in the same step.
     new_rows: Sequence[NewRow] = ()
     # [3, entries]: the new entries of the page tables, each a row, an index in that row's table, and a page.
-    new_pages: Int32s = NO_INTS.reshape(3, 0)
+    new_pages: Int32s = NO_PAGES
     # [4, rows]: the rows that compute one token and sample the next. Each has a row, a state slot, a position
     # and the token at that position, which may be a PLACEHOLDER.
     decoding: Int32s = NO_INTS.reshape(4, 0)

@@ -14,6 +14,7 @@ from daybreak_engine.scheduler.request import Request
 from daybreak_engine.scheduler.scheduler import Schedule
 from daybreak_engine.scheduler.step import (
     NO_INTS,
+    NO_PAGES,
     Chunk,
     GrammarBitmask,
     ImageEmbeddings,
@@ -130,7 +131,7 @@ class StepBuilder:
         message = SchedulerOutput(
             freed_rows,
             [_new_row(request) for request in grown if not request.num_sent_pages],
-            _take_new_pages(grown),
+            _take_new_pages(grown) if grown else NO_PAGES,
             np.array(columns, np.int32).reshape(-1, 4).T,
             list(chunks.values()),
             [sample for samples in masked.values() for sample in samples],
