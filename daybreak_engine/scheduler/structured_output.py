@@ -158,7 +158,7 @@ class GrammarMatcher:
 
 def allows_only(row: NDArray[np.uint8], token_ids: Collection[int]) -> bool:
     """Return whether a row of a bitmask allows no token outside `token_ids`."""
-    return np.count_nonzero(np.unpackbits(row)) == sum(_allows(row, token) for token in token_ids)
+    return int(np.count_nonzero(np.unpackbits(row))) == sum(_allows(row, token) for token in token_ids)
 
 
 def _allows(row: NDArray[np.uint8], token: int) -> bool:
