@@ -28,11 +28,11 @@ class WatchRequest(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     IDS_FIELD_NUMBER: _builtins.int
     RELEASED_FIELD_NUMBER: _builtins.int
-    ACCEPTS_TAILS_FIELD_NUMBER: _builtins.int
+    ACCEPTS_FRAMES_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.bytes
     """If it is not the sender's, every transfer fails."""
-    accepts_tails: _builtins.bool
-    """Whether small tails may come in `TransferState.tail`."""
+    accepts_frames: _builtins.bool
+    """Whether KV may come in `TransferState.frames`."""
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The transfers to report on. Naming one again renews its lease."""
@@ -47,11 +47,11 @@ class WatchRequest(_message.Message):
         fingerprint: _builtins.bytes = ...,
         ids: _abc.Iterable[_builtins.str] | None = ...,
         released: _abc.Iterable[Global___EndedTransfer] | None = ...,
-        accepts_tails: _builtins.bool = ...,
+        accepts_frames: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_tails", b"accepts_tails", "fingerprint", b"fingerprint", "ids", b"ids", "released", b"released"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_frames", b"accepts_frames", "fingerprint", b"fingerprint", "ids", b"ids", "released", b"released"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -114,7 +114,7 @@ class TransferState(_message.Message):
     IS_SCHEDULED_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     UPDATE_FIELD_NUMBER: _builtins.int
-    TAIL_FIELD_NUMBER: _builtins.int
+    FRAMES_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     is_scheduled: _builtins.bool
@@ -132,8 +132,10 @@ class TransferState(_message.Message):
         """
 
     @_builtins.property
-    def tail(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """The tail's frames, each with its header, if they are small. This spares a Fetch."""
+    def frames(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The transfer's last frames, each with its header, if they are small: the tail, after any of the
+        blocks before it. This spares a Fetch.
+        """
 
     def __init__(
         self,
@@ -142,12 +144,12 @@ class TransferState(_message.Message):
         is_scheduled: _builtins.bool = ...,
         blocks: _builtins.int = ...,
         update: _sequence_pb2.SequenceUpdate | None = ...,
-        tail: _abc.Iterable[_builtins.bytes] | None = ...,
+        frames: _abc.Iterable[_builtins.bytes] | None = ...,
         error: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "error", b"error", "id", b"id", "is_scheduled", b"is_scheduled", "tail", b"tail", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "error", b"error", "frames", b"frames", "id", b"id", "is_scheduled", b"is_scheduled", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

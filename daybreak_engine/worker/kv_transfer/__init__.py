@@ -18,7 +18,8 @@ A KV transfer from prefill to decode goes like this:
    each other. If prefill preempts the request, decode frees the pages and waits again.
 3. Prefill reports how many blocks it has finished, and decode fetches those that it lacks, as it would fetch
    a cached prefix. The last report has the first token. The tail, which is the partial block and the
-   recurrent state, is then fetched too, unless it was small enough to come with the report.
+   recurrent state, is then fetched too. If it is small it comes with the report instead, and so do the
+   blocks that the report is the first to announce.
 4. Decode releases the transfer, reports that token to the gateway too, and continues without computing any
    prompt position.
 

@@ -66,9 +66,9 @@ class KVConnector:
             self._fetcher = Fetcher(node, transport)
             self._agent = KVAgent(kv, whole, self._fetcher.client, direct, self._fetcher.count)
             new_loader = partial(PageLoader, engine_loop=engine_loop, agent=self._agent)
-        # Reading ahead and small tails would take KV through this process, which ranks are to be spared.
+        # Reading ahead and frames in reports would take KV through this process instead of its ranks.
         holds_kv = isinstance(self._agent, KVAgent)
-        self._watcher = TransferWatcher(node.channels, runner.fingerprint, accepts_tails=holds_kv)
+        self._watcher = TransferWatcher(node.channels, runner.fingerprint, accepts_frames=holds_kv)
         self._prefix_fetcher = PrefixFetcher(node, engine, tiers, self._fetcher, fingerprint_check, holds_kv)
         self.sender = KVSender(
             runner, self._agent, directory, tiers, self._fetcher.transport, fingerprint_check

@@ -164,14 +164,13 @@ class PageLoader:
         """Write the frames that `read` yields in this process, and yield them as `fetch` does."""
         for group in _groups(headers, BATCH_BYTES):
             frames = [frame async for frame in read(group)]
-            await self.write(frames)
-            for header, _ in frames:
-                yield header, IN_PLACE
+            async for frame in self.write(frames):
+                yield frame
             if len(frames) < len(group):
                 return
 
-    async def write(self, frames: Sequence[Frame]) -> None:
-        """Write verified frames to their places, or raise FrameError."""
+    async def write(self, frames: Sequence[Frame]) -> Frames:
+        """Write verified frames to their places and yield them as `fetch` does, or raise FrameError."""
         if frames:
             reservation, fence = self._reserved()
             places = [self._place(reservation.load, header) for header, _ in frames]
@@ -179,6 +178,8 @@ class PageLoader:
             written = await reservation.run(places, lambda number: self._agent.write(Write(number, *rest)))
             if written.error:
                 raise FrameError(written.error)
+        for header, _ in frames:
+            yield header, IN_PLACE
 
     async def commit(self, frames: Frames) -> list[FrameHeader]:
         """Commit the request's next full blocks as `frames` yields them, and return the other headers.

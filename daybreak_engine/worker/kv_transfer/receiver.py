@@ -139,11 +139,16 @@ class KVReceiver:
             raise FrameError(state.error)
         if not state.update.finish_reason:
             tail = tail_headers(self._runner, request, request.num_tokens, loader.handle.message.id)
-            if not await fetch(len(keys), () if state.tail else tail) or len(state.update.token_ids) != 1:
+            # The report's frames are the tail, after the blocks from this one on.
+            first = len(keys) + len(tail) - len(state.frames) if state.frames else len(keys)
+            if not await fetch(first, () if state.frames else tail) or len(state.update.token_ids) != 1:
                 raise FrameError("that worker no longer has all of the request's KV")
-            if state.tail:
-                await loader.write(frames := _parse_frames(tail, state.tail))
+            if state.frames:
+                headers = [*(block_header(self._runner, key) for key in keys[first:]), *tail]
+                frames = _parse_frames(headers, state.frames)
                 self._fetcher.count(source, sum(len(payload) for _, payload in frames))
+                # Blocks that were in the prefix cache here may be shared, and must not be written.
+                await loader.commit(loader.write(frames[loader.blocks - first :]))
             loader.finish(state.update.token_ids[0])
         return state.update
 
@@ -190,7 +195,7 @@ class KVReceiver:
 def _parse_frames(headers: Sequence[FrameHeader], encoded: Sequence[bytes]) -> list[Frame]:
     """Return the frames in `encoded`, or raise FrameError unless they are those of `headers`, and intact."""
     if len(encoded) != len(headers):
-        raise FrameError("the tail has other frames than expected")
+        raise FrameError("the report has other frames than expected")
     frames: list[Frame] = []
     for header, data in zip(headers, encoded, strict=True):
         header.check(data[:HEADER_BYTES], payload := memoryview(data)[HEADER_BYTES:])

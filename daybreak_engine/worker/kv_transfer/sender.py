@@ -24,17 +24,24 @@ from daybreak_engine.scheduler.request import RequestStatus
 from daybreak_engine.scheduler.step import Runner
 from daybreak_engine.worker.engine_loop import RequestHandle
 from daybreak_engine.worker.kv_transfer.directory import Directory
-from daybreak_engine.worker.kv_transfer.peers import FINGERPRINT_MISMATCH, FingerprintCheck, tail_headers
+from daybreak_engine.worker.kv_transfer.peers import (
+    FINGERPRINT_MISMATCH,
+    FingerprintCheck,
+    block_header,
+    tail_headers,
+)
 from kvstore.frame import FrameHeader, FrameKind
+from kvstore.keys import BLOCK_TOKENS
 from kvstore.servicer import Lease, RpcContext
 from kvstore.tiers import Tiers
 from kvstore.transport import Transport
+from kvstore.wire import INLINE_BYTES
 
 LEASE_SECONDS = 60.0
 # How long a watched transfer may take to arrive from the gateway, which started both ends at the same time.
 # After that, decode computes the prompt itself.
 ARRIVAL_TIMEOUT_SECONDS = 5.0
-# A `WatchResponse` takes no more transfers once its tails have this many bytes.
+# A `WatchResponse` takes no more transfers once its frames have this many bytes.
 _REPORT_BYTES = 1 << 20
 # A request that is itself loading a prefix will have to queue again.
 _UNSCHEDULED = RequestStatus.NEW, RequestStatus.WAITING, RequestStatus.LOADING_KV
@@ -49,7 +56,7 @@ class _Watch:
         self.changed: dict[str, None] = {}
         self.errors: dict[str, str] = {}
         self.wake = asyncio.Event()
-        self.accepts_tails = False
+        self.accepts_frames = False
         self.is_closed = False
 
     def note(self, name: str) -> None:
@@ -77,12 +84,21 @@ class PendingTransfer:
         self.tail: list[FrameHeader] = []
         self.updated_at = 0.0
         self.withdrawn = False
+        self._earlier_blocks = self.request.num_full_blocks
         self._name, self._handle, self._runner, self._directory = name, handle, runner, directory
 
     @property
     def has_token(self) -> bool:
         """Whether the request has sampled its last token on this worker or finished, so its KV is final."""
         return bool(self.progress.token_ids or self.progress.finish_reason)
+
+    def new_block_keys(self, reported_blocks: int) -> list[bytes]:
+        """Return the keys of the last full blocks, which the receiver is unlikely to have.
+
+        It may have any block that was reported to it, was a prefix cache hit here, or preceded a migration.
+        """
+        first = max(reported_blocks, self.progress.cached_tokens // BLOCK_TOKENS, self._earlier_blocks)
+        return self.request.key_chain.keys[first : self.progress.num_computed_tokens // BLOCK_TOKENS]
 
     def record(self, update: SequenceUpdate) -> None:
         """Merge an engine update into `self.progress`, and have it reported to the receiver.
@@ -183,7 +199,7 @@ class KVSender(KVCacheServicer):
 
     async def _read_requests(self, watch: _Watch, context: RpcContext) -> None:
         while isinstance(request := await context.read(), pb.WatchRequest):
-            watch.accepts_tails = request.accepts_tails
+            watch.accepts_frames = request.accepts_frames
             is_alike = self._fingerprint_check.allows(request.fingerprint, context.peer())
             for name in request.ids:
                 self._follow(watch, name)
@@ -240,11 +256,12 @@ class KVSender(KVCacheServicer):
                     id=name, error=error or "the request was dropped, or its lease has ended"
                 )
             elif transfer.has_token:
-                del watch.reported[name]
-                tail = await self._small_tail(transfer) if watch.accepts_tails else []
-                response.transfers.add(id=name, is_scheduled=True, update=transfer.progress, tail=tail)
-                size += sum(map(len, tail))
-            else:
+                _, blocks = watch.reported.pop(name)
+                frames = await self._small_frames(transfer, blocks) if watch.accepts_frames else []
+                response.transfers.add(id=name, is_scheduled=True, update=transfer.progress, frames=frames)
+                size += sum(map(len, frames))
+            # A held request's token is on its way from the engine, and one report then says everything.
+            elif transfer.request.status is not RequestStatus.HELD_FOR_TRANSFER:
                 request = transfer.request
                 is_scheduled = request.status not in _UNSCHEDULED
                 state = is_scheduled, request.num_full_blocks if is_scheduled else 0
@@ -253,12 +270,22 @@ class KVSender(KVCacheServicer):
                     response.transfers.add(id=name, is_scheduled=is_scheduled, blocks=state[1])
         return response
 
-    async def _small_tail(self, transfer: PendingTransfer) -> list[bytes]:
-        """Return the frames of a transfer's tail if they can be read at once, and otherwise none."""
-        found = await self._locate([header.name for header in transfer.tail])
-        if not (isinstance(self._agent, KVAgent) and self._agent.is_quick([each.place for each in found], 0)):
+    async def _small_frames(self, transfer: PendingTransfer, reported_blocks: int) -> list[bytes]:
+        """Return a transfer's last frames if they can be read at once, and otherwise none.
+
+        They are its tail, after its new blocks if those are small enough too.
+        """
+        if not isinstance(self._agent, KVAgent) or transfer.progress.finish_reason:
             return []
-        if len(payloads := await self.read_cached(transfer.tail)) < len(transfer.tail):
+        keys = transfer.new_block_keys(reported_blocks)
+        room = INLINE_BYTES - sum(header.size or 0 for header in transfer.tail)
+        fitting = keys if len(keys) * self._runner.block_bytes <= room else []
+        headers = [*(block_header(self._runner, key) for key in fitting), *transfer.tail]
+        found = await self._locate([header.name for header in headers])
+        after = max((cached.after for cached in found), default=0)
+        if not self._agent.is_quick([cached.place for cached in found], after):
+            return []
+        if len(payloads := await self.read_cached(headers)) < len(headers):
             return []
         self.bytes_sent += sum(map(len, payloads))
-        return [header.encode(data) + data for header, data in zip(transfer.tail, payloads, strict=True)]
+        return [header.encode(data) + data for header, data in zip(headers, payloads, strict=True)]

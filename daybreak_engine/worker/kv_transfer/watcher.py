@@ -105,12 +105,12 @@ class _Stream:
 class TransferWatcher:
     """Opens a `Watch` stream to a sending worker when it is first needed, and again after it has failed.
 
-    With `accepts_tails`, senders may put small tails in their reports.
+    With `accepts_frames`, senders may put small amounts of KV in their reports.
     """
 
-    def __init__(self, channels: Channels, fingerprint: bytes, accepts_tails: bool) -> None:
+    def __init__(self, channels: Channels, fingerprint: bytes, accepts_frames: bool) -> None:
         self._channels = channels
-        self._new_request = partial(pb.WatchRequest, fingerprint=fingerprint, accepts_tails=accepts_tails)
+        self._new_request = partial(pb.WatchRequest, fingerprint=fingerprint, accepts_frames=accepts_frames)
         self._streams: dict[str, _Stream] = {}
 
     @contextlib.contextmanager

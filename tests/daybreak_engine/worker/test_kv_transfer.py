@@ -1,4 +1,5 @@
 import asyncio
+import math
 import random
 import threading
 from collections import Counter
@@ -10,6 +11,7 @@ import pytest
 import daybreak_engine.worker.kv_transfer.sender
 from daybreak_engine.scheduler.kv_transfers import KVTransfers
 from daybreak_engine.worker.engine_loop import FAILED_STEPS_BEFORE_SELF_TEST
+from daybreak_engine.worker.kv_transfer.prefix_lookup import PrefixFetcher
 from daybreak_engine.worker.kv_transfer.sender import KVSender
 from kvstore.frame import FrameHeader, FrameKind
 from testkit.mesh.in_process import Gate, read, sequence, split, text
@@ -180,7 +182,9 @@ async def test_a_copy_that_raises_costs_a_recompute(mesh, side):
     assert (await decode.status()).prefilled_tokens == 100
 
 
-async def test_small_transfers_make_no_call_of_their_own(mesh, monkeypatch):
+@pytest.fixture
+def calls(monkeypatch):
+    """Count the calls that workers' senders serve, by method."""
     calls = Counter()
 
     def counted(method):
@@ -192,12 +196,56 @@ async def test_small_transfers_make_no_call_of_their_own(mesh, monkeypatch):
 
     for name in ("Watch", "Fetch"):
         monkeypatch.setattr(KVSender, name, counted(getattr(KVSender, name)))
+    return calls
+
+
+async def test_small_transfers_make_no_call_of_their_own(mesh, calls):
     prefill, decode = await mesh.pair(num_slots=8)
     replies = await asyncio.gather(*(split(prefill, decode, sequence(text(20, n))) for n in range(6)))
     assert [reply.tokens for reply in replies] == [
         expected_reply(text(20, n), 4, slots=True) for n in range(6)
     ]
     assert (calls, (await decode.status()).prefilled_tokens) == ({"Watch": 1}, 0)
+
+
+async def split_after_prefill(prefill, decode, message):
+    """Start decode once prefill has its token, so that the transfer's first report is its last."""
+    held = prefill.prefill(message)
+    while not (await held.read()).update.token_ids:
+        pass
+    return await read(decode.decode(message, prefill))
+
+
+@pytest.mark.parametrize(
+    ("cached_on", "length", "width", "fetches", "sent_tokens"),
+    [
+        ((), 100, 1, 0, 100),
+        ((), 96, 1, 0, 96),  # There is no partial block.
+        ((), 100, 1000, 1, 100),  # Only the tail is small.
+        (("prefill",), 100, 1, 1, 100),
+        (("prefill", "decode"), 100, 1, 0, 36),
+        (("decode",), 100, 1, 0, 100),
+    ],
+)
+async def test_small_new_blocks_come_with_the_report(
+    mesh, calls, monkeypatch, cached_on, length, width, fetches, sent_tokens
+):
+    prefill, decode = await mesh.pair(width=width, pool_tokens=512)
+
+    async def nothing(*_):
+        return None
+
+    monkeypatch.setattr(PrefixFetcher, "find", nothing)  # Neither worker takes the other's cached prefix.
+    for role in cached_on:
+        start = prefill.prefill if role == "prefill" else decode.decode
+        await read(start(sequence(text(length)[:65], 1)))
+    computed, writes = (await decode.status()).prefilled_tokens, watch_writes(decode.runner)
+    reply = await split_after_prefill(prefill, decode, sequence(text(length)))
+    assert reply.tokens == expected_reply(text(length), 4, slots=False)
+    status = await decode.status()
+    assert (calls["Fetch"], status.prefilled_tokens) == (fetches, computed)
+    assert status.kv_bytes_received == (await prefill.status()).kv_bytes_sent == 8 * width * sent_tokens
+    assert sum(frames for _, frames in writes) == math.ceil(length / 32) - 2 * ("decode" in cached_on)
 
 
 async def test_a_fetch_that_outlasts_the_lease_renews_it(mesh, monkeypatch):
