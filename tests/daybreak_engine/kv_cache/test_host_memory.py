@@ -1,6 +1,7 @@
 """The weights and every default KV pool on a host fit its memory."""
 
 import contextlib
+import json
 import subprocess
 import sys
 
@@ -76,10 +77,15 @@ def test_workers_that_start_together_fit_and_a_killed_one_frees_its_room(checkpo
         workers = [start() for _ in range(3)]
         pools = {int(worker.stdout.readline()): worker for worker in workers}
         spare = 8 * MIB - sum(path.stat().st_size for path in tmp_path.rglob("*.pack"))
-        assert sorted(pools) == pytest.approx([0.1 * spare, 0.2 * spare, 0.4 * spare], rel=0.03)
+        # Each worker takes half of what the others' pools and samplers leave. A sampler has 8 bytes for each
+        # token of the vocabulary, in 64 rows and one for padding.
+        sampler = 65 * 8 * json.loads((checkpoint("llama") / "config.json").read_text())["vocab_size"]
+        expected = [0.1 * spare - 0.75 * sampler, 0.2 * spare - 0.5 * sampler, 0.4 * spare]
+        assert sorted(pools) == pytest.approx(expected, rel=0.03)
         pools[max(pools)].kill()
         pools[max(pools)].wait()
-        assert int(start().stdout.readline()) == pytest.approx((0.8 - 0.3) / 2 * spare, rel=0.03)
+        left = 0.8 * spare - sum(expected[:2]) - 2 * sampler
+        assert int(start().stdout.readline()) == pytest.approx(left / 2, rel=0.03)
 
 
 def test_the_claims_of_others_never_keep_a_worker_from_starting(host):

@@ -47,7 +47,7 @@ def test_a_throttled_reply_goes_on_with_the_same_tokens(start, redis_url):
         [key] = store.keys("*quota:ann:tokens")
         store.set(key, time.time() + 60 - (3700 + 256) / 200)  # What is left just covers the advance.
         mesh.script.calls.clear()
-        mesh.script.token_seconds = 1e-6
+        mesh.script.token_seconds = 0.001
         assert ask(mesh, "ann", **fields).json()["choices"] == expected
         assert len(mesh.script.calls) > 1
 

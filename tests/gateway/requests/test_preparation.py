@@ -100,6 +100,7 @@ def test_decoding_stops_at_a_grpc_deadline(mesh, decoder):
 def test_the_deadline_covers_decoding(mesh, decoder):
     response = mesh.http.post(CHAT, json={"messages": image_chat(5), "timeout": 0.3}, timeout=5)
     assert (response.status_code, response.json()["error"]["code"]) == (408, "deadline_exceeded")
+    mesh.http.get("/health")  # The thread is told to stop on the event loop's next turn.
     assert decoder.finish() == 1
 
 

@@ -73,7 +73,9 @@ class ReleaseGate:
             return
         with contextlib.ExitStack() as split:
             with report.stage(SPLIT) as stage:
-                split.enter_context(self._serving(replace(self._settings, prefill=2, decode=2)))
+                split.enter_context(
+                    self._serving(replace(self._settings, prefill=2, decode=2, route="split"))
+                )
                 self._check(stage, alone)
             if not report.failed:
                 with report.stage(LOAD) as stage:
