@@ -60,7 +60,7 @@ def stream(mesh, prompt):
 def test_a_reply_does_not_wait_for_the_overdraft_that_its_admission_allowed(start):
     with start(2000) as mesh:  # The prompt's overdraft lasts a minute, and 296 tokens fit after it.
         mesh.add("decode")
-        mesh.script.token_seconds = 1e-4
+        mesh.script.token_seconds = 0.001
         began = time.monotonic()
         with stream(mesh, "a" * 3800) as response:
             lines = (line for line in response.iter_lines() if time.monotonic() < began + 30 or pytest.fail())
