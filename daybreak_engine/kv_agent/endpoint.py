@@ -43,7 +43,9 @@ def rank_addresses(settings: Settings, rank: int, local_host: str, call: Serve) 
     --master-addr. So do all ranks of a multi-host worker that listens on loopback, to reach each other.
     """
     config = ParallelConfig.of(settings)
-    offset = config.dp_size + rank - config.ranks_on(settings.node_rank).start
+    # Hosts that reach each other on loopback are one machine, so their ranks must not take the same ports.
+    first_rank = 0 if is_loopback(local_host) else config.ranks_on(settings.node_rank).start
+    offset = config.dp_size + rank - first_rank
     host, port = split_address(call.listen, "--listen")
     advertised_host, advertised_port = split_address(call.advertise, "--advertise")
     if settings.node_rank or (config.nnodes > 1 and is_loopback(host)):

@@ -183,3 +183,9 @@ def test_ranks_bind_and_advertise_as_documented(options, rank, listen, advertise
     settings = Settings(tensor_parallel_size=2, data_parallel_size=2, **options)
     call = Serve(b"", listen, advertise, "default", "grpc", insecure=False, has_tls=False)
     assert rank_addresses(settings, rank, "10.0.0.2", call) == expected
+
+
+def test_the_hosts_of_a_worker_on_one_machine_take_different_ports():
+    call = Serve(b"", "127.0.0.1:7000", "127.0.0.1:0", "default", "grpc", insecure=False, has_tls=False)
+    hosts = [Settings(tensor_parallel_size=2, nnodes=2, node_rank=rank) for rank in range(2)]
+    assert [rank_addresses(host, host.node_rank, "127.0.0.1", call)[1] for host in hosts] == [7001, 7002]
