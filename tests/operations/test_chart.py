@@ -280,7 +280,7 @@ def test_special_characters_in_values_are_not_interpreted(kubectl):
     assert json.loads(found["DAYBREAK_HF_OVERRIDES"]) == {"key": text}
     assert found["DAYBREAK_MAX_MODEL_LEN"] == "10000000"
     assert expand(decode["args"][-1], {"DAYBREAK_MESH_TOKEN": "secret"}) == f"--zone={text}"
-    assert "eager" not in json.dumps(decode).lower()
+    assert ("eager" in json.dumps(decode["args"]), found["DAYBREAK_ENFORCE_EAGER"]) == (False, "false")
     assert variables(container(objects, "Deployment", "db-prefill"))["DAYBREAK_ENFORCE_EAGER"] == "true"
     assert pod_templates(objects["Deployment", "db-decode"])[0]["metadata"]["annotations"]["note"] == text
 

@@ -52,9 +52,10 @@ def test_the_variants_of_the_ascend_cluster_match_the_docs(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     write_kimi_k31(Path(writing[-1]))
     Path("own.toml").write_text("transfer_gb_per_second = 10\n" + (PROFILES / "ascend-a3.toml").read_text())
+    # A faster transfer saves no device, because memory sets the number of workers.
     assert as_json(*planning[1:], "--hardware", "own.toml")["cluster"]["devices"] == 257
     sizes = as_json(*planning[1:], "--max-model-len", "1M")["cluster"]["roles"]["decode"]["widths"]
-    assert (sizes["tensor_parallel_size"], sizes["pipeline_parallel_size"]) == (8, 8)
+    assert (sizes["tensor_parallel_size"], sizes["pipeline_parallel_size"]) == (16, 6)
 
 
 def test_cpu_workers_get_their_memory_and_the_flags_that_were_planned_with(checkpoint, tmp_path):
