@@ -21,6 +21,7 @@ from daybreak_engine.backends.triton.kernels.common import (
 )
 
 TOP, INF = tl.constexpr(MAX_TOP_LOGPROBS), tl.constexpr(float("inf"))
+RANKS = tl.constexpr(power_of_two(MAX_TOP_LOGPROBS))
 
 
 @triton.jit
@@ -69,11 +70,16 @@ def _merge_tiles(
     tl.store(out + 1, tl.load(logits.data + index * logits.row + column, is_local, -INF), exists)
     # Equal candidates are in the order of their ids, so the first of equals has the lowest.
     values = tl.load(top + index * tiles * TOP + candidate, exists & (candidate < tiles * TOP), -INF)
+    # The results collect in registers, so that one gather finds all their ids.
+    ranks = tl.arange(0, RANKS)[None, :]
+    highest, offsets = tl.zeros((ROWS, RANKS), tl.float32), tl.zeros((ROWS, RANKS), tl.int32)
     for rank in range(TOP):
         value, offset, values = _pop_highest(values)
-        token_id = tl.load(top_ids + index * tiles * TOP + offset, exists & (offset < tiles * TOP), 0.0)
-        tl.store(out + 2 + rank, value, exists)
-        tl.store(out + 2 + TOP + rank, token_id, exists)
+        highest, offsets = tl.where(ranks == rank, value, highest), tl.where(ranks == rank, offset, offsets)
+    is_wanted = exists & (ranks < TOP)
+    ids = tl.load(top_ids + index * tiles * TOP + offsets, is_wanted & (offsets < tiles * TOP), 0.0)
+    tl.store(out + 2 + ranks, highest, is_wanted)
+    tl.store(out + 2 + TOP + ranks, ids, is_wanted)
 
 
 def logprobs(logits: Tensor, token_ids: Tensor, shard: VocabShard) -> Tensor:
