@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,16 @@ class SimulatedPools(DevicePools):
     _upload = _download
 
 
+class SimulatedAccelerator(Accelerator):
+    """Reuses the memory of KV staging buffers, as torch's cache of pinned memory does on a real card."""
+
+    def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        # Torch's pageable tensors are aligned, and glibc before 2.38 seldom reuses a freed aligned block.
+        if dtype is torch.uint8:
+            return torch.from_numpy(np.empty(shape, np.uint8))
+        return super().pinned(shape, dtype)
+
+
 class SimulatedBackend(Backend):
     """Runs on a simulated card, whose tensors are in host memory.
 
@@ -60,7 +71,7 @@ class SimulatedBackend(Backend):
 
     def __init__(self, runtime: Runtime) -> None:
         host = torch.device("cpu")
-        super().__init__(host, Accelerator(host, runtime))
+        super().__init__(host, SimulatedAccelerator(host, runtime))
         self.runtime = runtime
         self.vocab_size = 0  # The model sets it.
 
