@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from daybreak_core.tasks import discard
+from daybreak_engine.kv_agent.backoff import Backoff
 from daybreak_engine.kv_agent.calls import BATCH_BYTES, Load, Read, Settle, Write, Written
 from daybreak_engine.kv_agent.direct import DirectLoad, DirectMemory
 from daybreak_engine.kv_cache.access import Pools
@@ -50,6 +51,7 @@ class KVAgent:
         # For each call id, all that may still write to the call's places.
         self._writers: defaultdict[int, set[asyncio.Future[Any]]] = defaultdict(set)
         self._limits: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._backoff = Backoff()
 
     async def read(self, call: Read) -> list[memoryview]:
         try:
@@ -105,7 +107,7 @@ class KVAgent:
         places: list[Place] = []
         payloads: list[Payload] = []
         writing: asyncio.Future[None] | None = None
-        fault = ""
+        fault, has_paused = "", False
 
         async def flush() -> None:
             nonlocal submitted, written, size, places, payloads, writing
@@ -123,6 +125,8 @@ class KVAgent:
                         payloads.append(payload)
                         size += len(payload)
                     received += 1
+                    if call.yields:
+                        has_paused |= await self._backoff.after(len(payload))
                     if size >= BATCH_BYTES:
                         await flush()
             except TRANSFER_ERRORS as error:
@@ -131,7 +135,7 @@ class KVAgent:
             await flush()
         except Exception as error:
             return _failed_copy(written, error)
-        return Written(written, fault)
+        return Written(written, fault, has_paused)
 
     @contextlib.contextmanager
     def _loading(self, call: Load) -> Iterator[DirectLoad | None]:

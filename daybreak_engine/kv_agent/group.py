@@ -207,10 +207,11 @@ class AgentGroup:
 
 def _least(results: Sequence[Written]) -> Written:
     """Merge the results of ranks that were given the same frames."""
-    return Written(min(r.frames for r in results), next((r.error for r in results if r.error), ""))
+    error = next((r.error for r in results if r.error), "")
+    return Written(min(r.frames for r in results), error, any(r.has_paused for r in results))
 
 
 def _combine(frames: int, positions: Sequence[Sequence[int]], results: Sequence[Written]) -> Written:
     """Merge the results of teams that were each given the frames at some `positions` of `frames`."""
     pairs = zip(positions, results, strict=True)
-    return _least([Written([*own, frames][result.frames], result.error) for own, result in pairs])
+    return _least([structs.replace(result, frames=[*own, frames][result.frames]) for own, result in pairs])

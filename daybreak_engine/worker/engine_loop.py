@@ -4,8 +4,8 @@ The event loop (the main thread) serves gRPC, and has one coroutine and one `Req
 The engine thread, a `ModelThread`, runs commands from a queue, and is the only thread that changes the
 engine. They share no lock:
 
-- `EngineLoop.submit` queues a command for the engine thread, such as adding or aborting a request or writing
-  a received block.
+- `EngineLoop.submit` queues a command for the engine thread, such as adding or aborting a request, or
+  committing the blocks that have arrived for it.
 - A step is a command too, which queues itself again while there is work. Other commands therefore run between
   steps, and an idle engine sleeps.
 - After each step, one callback on the event loop passes the outputs to their handles' listeners, which put

@@ -26,7 +26,7 @@ from kvstore.fetch import Reader
 from kvstore.frame import Frame, FrameError, FrameHeader, FrameKind
 from kvstore.keys import BLOCK_TOKENS
 
-# One call has each rank that takes part fetch about this many bytes, which are then committed together.
+# A full call has each rank that takes part fetch about this many bytes, which are then committed together.
 CALL_BYTES = 64 << 20
 # How long a write waits for an abandoned one to the same place, before its source counts as failed.
 SETTLE_SECONDS = 5.0
@@ -90,8 +90,10 @@ class PageLoader:
         self._engine_loop, self._agent = engine_loop, agent
         self._transfers = engine_loop.engine.transfers
         self._page_blocks = engine_loop.engine.runner.page_tokens // BLOCK_TOKENS
-        # Ranks with the same shard fetch it in turn, so each has a call of its own in flight.
-        self._call_bytes, self._calls_in_flight = CALL_BYTES * parts, max(2, copies)
+        self._parts, self._copies = parts, copies
+        # A peer sends a call's bytes in one burst, whatever the receiver's pauses. So a fetch that yields
+        # starts with small calls, and doubles them for as long as the host has cores to spare.
+        self._yielding_call_bytes = BATCH_BYTES
         self._reservation: _Reservation | None = None
         self._committed = 0
         self._block_numbers: dict[bytes, int] = {}
@@ -135,20 +137,25 @@ class PageLoader:
 
         def load(own: Sequence[FrameHeader]) -> Awaitable[Written]:
             places = [self._place(reservation.load, header) for header in own]
-            rest = places, own, fence, address, is_copy, silence_seconds
+            rest = places, own, fence, address, is_copy, silence_seconds, self._yields
             return reservation.run(places, lambda number: self._agent.load(Load(number, *rest)))
 
-        groups = _groups(headers, self._call_bytes)
+        groups = _groups(headers, lambda: self._call_bytes * self._parts)
         running: deque[tuple[Sequence[FrameHeader], asyncio.Future[Written]]] = deque()
         try:
             while True:
-                while len(running) < self._calls_in_flight and (group := next(groups, None)):
+                # Ranks with the same shard fetch it in turn, so each has a call of its own in flight. A
+                # second call hides the pause between two, but doubles the threads that compete with steps.
+                in_flight = max(2 if self._call_bytes == CALL_BYTES else 1, self._copies)
+                while len(running) < in_flight and (group := next(groups, None)):
                     running.append((group, asyncio.ensure_future(load(group))))
                 if not running:
                     return
                 group, call = running[0]
                 written = await call
                 running.popleft()
+                doubled = min(2 * self._yielding_call_bytes, CALL_BYTES)
+                self._yielding_call_bytes = BATCH_BYTES if written.has_paused else doubled
                 for header in group[: written.frames]:
                     yield header, IN_PLACE
                 if written.error:
@@ -162,7 +169,7 @@ class PageLoader:
 
     async def copy_from(self, read: Reader, headers: Sequence[FrameHeader]) -> Frames:
         """Write the frames that `read` yields in this process, and yield them as `fetch` does."""
-        for group in _groups(headers, BATCH_BYTES):
+        for group in _groups(headers, lambda: BATCH_BYTES):
             frames = [frame async for frame in read(group)]
             async for frame in self.write(frames):
                 yield frame
@@ -222,6 +229,20 @@ class PageLoader:
         else:
             self._engine_loop.submit(partial(self._engine_loop.engine.add, self.request))
 
+    @property
+    def _yields(self) -> bool:
+        """Whether fetches should spare the host, because an accelerator's running requests depend on it.
+
+        A CPU's steps take every core in any case, so a slower transfer would gain them little.
+        """
+        engine = self._engine_loop.engine
+        return engine.runner.is_asynchronous and bool(engine.scheduler.running)
+
+    @property
+    def _call_bytes(self) -> int:
+        """How many bytes each rank should fetch in the next call."""
+        return self._yielding_call_bytes if self._yields else CALL_BYTES
+
     def _reserved(self) -> tuple[_Reservation, int]:
         assert self._reservation and self._reservation.load.fence is not None
         return self._reservation, self._reservation.load.fence
@@ -259,11 +280,11 @@ class PageLoader:
         self._engine_loop.submit(close)
 
 
-def _groups(headers: Sequence[FrameHeader], size: int) -> Iterator[Sequence[FrameHeader]]:
-    """Divide `headers` into runs, each of which ends once its frames have `size` bytes."""
+def _groups(headers: Sequence[FrameHeader], size: Callable[[], int]) -> Iterator[Sequence[FrameHeader]]:
+    """Divide `headers` into runs, each of which ends once its frames have `size()` bytes."""
     start = total = 0
     for stop, header in enumerate(headers, 1):
         total += header.size or 0
-        if total >= size or stop == len(headers):
+        if total >= size() or stop == len(headers):
             yield headers[start:stop]
             start, total = stop, 0

@@ -2,6 +2,7 @@ import asyncio
 import math
 import random
 import threading
+import time
 from collections import Counter
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ import grpc
 import pytest
 
 import daybreak_engine.worker.kv_transfer.sender
+from daybreak_engine.kv_agent.backoff import Backoff
 from daybreak_engine.scheduler.kv_transfers import KVTransfers
 from daybreak_engine.worker.engine_loop import FAILED_STEPS_BEFORE_SELF_TEST
 from daybreak_engine.worker.kv_transfer.prefix_lookup import PrefixFetcher
@@ -246,6 +248,38 @@ async def test_small_new_blocks_come_with_the_report(
     assert (calls["Fetch"], status.prefilled_tokens) == (fetches, computed)
     assert status.kv_bytes_received == (await prefill.status()).kv_bytes_sent == 8 * width * sent_tokens
     assert sum(frames for _, frames in writes) == math.ceil(length / 32) - 2 * ("decode" in cached_on)
+
+
+@pytest.mark.parametrize(("is_accelerator", "is_decoding"), [(True, True), (True, False), (False, True)])
+async def test_a_transfer_backs_off_only_for_an_accelerators_running_requests(
+    mesh, monkeypatch, is_accelerator, is_decoding
+):
+    checks = []
+    monkeypatch.setattr(Backoff, "_next_pause", lambda _: checks.append(1) or 0.001)
+    prefill, decode = await mesh.pair(width=2048, budget=4096, pool_tokens=4096)  # A block has 512 KiB.
+    decode.runner.is_asynchronous = is_accelerator
+    decode.runner.before_step = lambda _: time.sleep(0.005)
+    if is_decoding:
+        await (other := decode.decode(sequence(text(5, 1), 3000))).read()
+    reply = await split(prefill, decode, sequence(text(200)))
+    assert reply.tokens == expected_reply(text(200), 4, slots=False)
+    assert len(checks) == (3 if is_accelerator and is_decoding else 0)
+    if is_decoding:
+        other.cancel()
+
+
+@pytest.mark.parametrize(("pause", "fetches"), [(0, len([2, 4, 8, 8, 8, 2])), (0.005, 16)])
+async def test_calls_grow_only_while_the_host_has_cores_to_spare(mesh, calls, monkeypatch, pause, fetches):
+    monkeypatch.setattr(Backoff, "_next_pause", lambda _: pause)
+    monkeypatch.setattr("daybreak_engine.worker.kv_transfer.page_loader.BATCH_BYTES", 1 << 20)
+    monkeypatch.setattr("daybreak_engine.worker.kv_transfer.page_loader.CALL_BYTES", 4 << 20)
+    prefill, decode = await mesh.pair(width=2048, budget=4096, pool_tokens=8192)  # A block has 512 KiB.
+    decode.runner.is_asynchronous = True
+    decode.runner.before_step = lambda _: time.sleep(0.005)
+    await (other := decode.decode(sequence(text(5, 1), 3000))).read()
+    reply = await split_after_prefill(prefill, decode, sequence(text(1024)))
+    assert (reply.tokens, calls["Fetch"]) == (expected_reply(text(1024), 4, slots=False), fetches)
+    other.cancel()
 
 
 async def test_a_fetch_that_outlasts_the_lease_renews_it(mesh, monkeypatch):

@@ -1,0 +1,61 @@
+"""Slows bulk KV transfer down while the host is short of cores, so that running requests keep their pace.
+
+A transfer can keep several cores busy. If the host has none to spare, each of the threads that relay a step
+waits for its turn, and the accelerator idles. A lower priority is not enough, because Linux shares cores
+among cgroups or sessions before it looks at threads.
+"""
+
+import asyncio
+import math
+import time
+from pathlib import Path
+
+# The calling thread's nanoseconds on a core and in a run queue. Only Linux has it.
+SCHEDSTAT = Path("/proc/thread-self/schedstat")
+CHECK_BYTES = 1 << 20
+# Even an idle core takes a moment to wake, so a wait of up to this share of the thread's run time is normal.
+NORMAL_WAIT_PER_RUN = 0.1
+# A pause lasts this many times as long as the thread has waited beyond that...
+PAUSE_PER_WAIT = 8
+# ...but at most this many times as long as it has run, so that a host which is always busy still transfers.
+MAX_PAUSE_PER_RUN = 4
+MAX_PAUSE_SECONDS = 0.02
+# Waits from longer ago than this were before the transfer, and say nothing about the host now.
+STALE_SECONDS = 0.25
+
+
+class Backoff:
+    """Pauses the loads on one event loop for as long as that loop's thread finds the cores contended.
+
+    With cores to spare, the thread hardly waits for one, and nothing pauses.
+    """
+
+    def __init__(self) -> None:
+        self._unchecked_bytes = 0
+        self._ran = self._waited = self._resume_at = 0.0
+        self._checked_at = -math.inf
+
+    async def after(self, size: int) -> bool:
+        """Note that a load has received `size` more bytes, pause if need be, and return whether it paused."""
+        self._unchecked_bytes += size
+        if self._unchecked_bytes >= CHECK_BYTES:
+            self._unchecked_bytes = 0
+            self._resume_at = max(self._resume_at, time.monotonic()) + self._next_pause()
+        if (seconds := self._resume_at - time.monotonic()) > 0:
+            await asyncio.sleep(seconds)
+        return seconds > 0
+
+    def _next_pause(self) -> float:
+        try:
+            waited = int(SCHEDSTAT.read_bytes().split()[1]) / 1e9
+        except OSError:
+            return 0.0
+        ran = time.thread_time()  # The file's own figure lags by up to a timer tick.
+        now = time.monotonic()
+        is_stale = now - self._checked_at > STALE_SECONDS
+        run = ran - self._ran
+        excess_wait = max(0.0, waited - self._waited - NORMAL_WAIT_PER_RUN * run)
+        self._ran, self._waited, self._checked_at = ran, waited, now
+        if is_stale:
+            return 0.0
+        return min(PAUSE_PER_WAIT * excess_wait, MAX_PAUSE_PER_RUN * run, MAX_PAUSE_SECONDS)
