@@ -17,6 +17,7 @@ from daybreak_engine.engine import EngineCore
 from daybreak_engine.executor import world
 from daybreak_engine.executor.replica import start_replicas
 from daybreak_engine.kv_agent.calls import Read, Write, Written
+from daybreak_engine.kv_cache.access import Pools
 from daybreak_engine.runner.model_runner import load_runner
 from daybreak_engine.scheduler.request import EngineCoreRequest
 from daybreak_engine.scheduler.runner_kv import Place
@@ -58,7 +59,7 @@ def stored(engine, settings, names):
         found = await Directory(engine).locate(names)
         assert len(found) == len(names)
         places, after = [cached.place for cached in found], max(cached.after for cached in found)
-        if engine.runner.ranks == 1:
+        if isinstance(engine.runner.kv, Pools):
             return engine.runner.kv.read(places)
         return await (await agents_of(engine, settings)).read(Read(places, after))
 
