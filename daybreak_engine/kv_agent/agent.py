@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from daybreak_core.tasks import discard
-from daybreak_engine.kv_agent.backoff import Backoff
+from daybreak_engine.kv_agent.backoff import SLOWED_SHARE, Backoff
 from daybreak_engine.kv_agent.calls import BATCH_BYTES, Load, Read, Settle, Write, Written
 from daybreak_engine.kv_agent.direct import DirectLoad, DirectMemory
 from daybreak_engine.kv_cache.access import Pools
@@ -107,7 +108,7 @@ class KVAgent:
         places: list[Place] = []
         payloads: list[Payload] = []
         writing: asyncio.Future[None] | None = None
-        fault, has_paused = "", False
+        fault, started_at, paused = "", time.monotonic(), 0.0
 
         async def flush() -> None:
             nonlocal submitted, written, size, places, payloads, writing
@@ -125,8 +126,8 @@ class KVAgent:
                         payloads.append(payload)
                         size += len(payload)
                     received += 1
-                    if call.yields:
-                        has_paused |= await self._backoff.after(len(payload))
+                    if call.backs_off and payload is not IN_PLACE:
+                        paused += await self._backoff.after(len(payload))
                     if size >= BATCH_BYTES:
                         await flush()
             except TRANSFER_ERRORS as error:
@@ -135,7 +136,7 @@ class KVAgent:
             await flush()
         except Exception as error:
             return _failed_copy(written, error)
-        return Written(written, fault, has_paused)
+        return Written(written, fault, paused > SLOWED_SHARE * (time.monotonic() - started_at))
 
     @contextlib.contextmanager
     def _loading(self, call: Load) -> Iterator[DirectLoad | None]:

@@ -17,11 +17,13 @@ CHECK_BYTES = 1 << 20
 NORMAL_WAIT_PER_RUN = 0.1
 # A pause lasts this many times as long as the thread has waited beyond that...
 PAUSE_PER_WAIT = 8
-# ...but at most this many times as long as it has run, so that a host which is always busy still transfers.
-MAX_PAUSE_PER_RUN = 4
-MAX_PAUSE_SECONDS = 0.02
+# ...but at most this long for each byte, so that a host which is always busy still transfers.
+MAX_PAUSE_PER_BYTE = 4 / 1e9
+MIN_PAUSE_SECONDS = 0.001  # The event loop's timers resolve no less.
 # Waits from longer ago than this were before the transfer, and say nothing about the host now.
 STALE_SECONDS = 0.25
+# A load counts as slowed if it has paused for more than this share of its time.
+SLOWED_SHARE = 0.1
 
 
 class Backoff:
@@ -35,27 +37,26 @@ class Backoff:
         self._ran = self._waited = self._resume_at = 0.0
         self._checked_at = -math.inf
 
-    async def after(self, size: int) -> bool:
-        """Note that a load has received `size` more bytes, pause if need be, and return whether it paused."""
+    async def after(self, size: int) -> float:
+        """Note that a load has received `size` more bytes, pause if need be, and return for how long."""
         self._unchecked_bytes += size
         if self._unchecked_bytes >= CHECK_BYTES:
-            self._unchecked_bytes = 0
-            self._resume_at = max(self._resume_at, time.monotonic()) + self._next_pause()
-        if (seconds := self._resume_at - time.monotonic()) > 0:
-            await asyncio.sleep(seconds)
-        return seconds > 0
+            pause = min(PAUSE_PER_WAIT * self._excess_wait(), MAX_PAUSE_PER_BYTE * self._unchecked_bytes)
+            self._unchecked_bytes, self._resume_at = 0, max(self._resume_at, time.monotonic()) + pause
+        seconds = self._resume_at - time.monotonic()
+        if seconds < MIN_PAUSE_SECONDS:
+            return 0.0
+        await asyncio.sleep(seconds)
+        return seconds
 
-    def _next_pause(self) -> float:
+    def _excess_wait(self) -> float:
+        """Return how many seconds more than normal this thread has waited for a core since the last call."""
         try:
             waited = int(SCHEDSTAT.read_bytes().split()[1]) / 1e9
         except OSError:
             return 0.0
-        ran = time.thread_time()  # The file's own figure lags by up to a timer tick.
-        now = time.monotonic()
+        ran, now = time.thread_time(), time.monotonic()  # The file's run time lags by up to a timer tick.
+        excess = waited - self._waited - NORMAL_WAIT_PER_RUN * (ran - self._ran)
         is_stale = now - self._checked_at > STALE_SECONDS
-        run = ran - self._ran
-        excess_wait = max(0.0, waited - self._waited - NORMAL_WAIT_PER_RUN * run)
         self._ran, self._waited, self._checked_at = ran, waited, now
-        if is_stale:
-            return 0.0
-        return min(PAUSE_PER_WAIT * excess_wait, MAX_PAUSE_PER_RUN * run, MAX_PAUSE_SECONDS)
+        return 0.0 if is_stale else max(0.0, excess)

@@ -59,7 +59,7 @@ class Load(Call):
     address: str
     is_copy: bool  # This and the next are `kvstore.client.FetchOptions`.
     silence_seconds: float
-    yields: bool = False  # Whether to slow down while the host is short of cores (see `backoff`).
+    backs_off: bool = False  # Whether to slow down while the host is short of cores (see `backoff`).
     sibling: bytes = b""  # The peer's `Shard.id`, if it is another rank of the same worker.
 
 
@@ -78,7 +78,7 @@ class Written(Struct, array_like=True):
 
     frames: int
     error: str = ""
-    has_paused: bool = False  # Whether a load found the host short of cores (see `backoff`).
+    was_slowed: bool = False  # Whether a load found the host short of cores (see `backoff`).
 
 
 class Serve(Call):

@@ -208,7 +208,7 @@ class AgentGroup:
 def _least(results: Sequence[Written]) -> Written:
     """Merge the results of ranks that were given the same frames."""
     error = next((r.error for r in results if r.error), "")
-    return Written(min(r.frames for r in results), error, any(r.has_paused for r in results))
+    return Written(min(r.frames for r in results), error, any(r.was_slowed for r in results))
 
 
 def _combine(frames: int, positions: Sequence[Sequence[int]], results: Sequence[Written]) -> Written:

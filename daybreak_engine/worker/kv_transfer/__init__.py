@@ -8,7 +8,8 @@ Redis or the engine's thread. Each KV block or recurrent state travels as one fr
 - Out: `directory` says where a frame is in the KV cache, and `sender` serves frames and reports on transfers.
   `offload` saves blocks to the worker's offload tiers (host memory and disk) and to the store nodes.
 - In: `receiver` chooses a request's sources, `watcher` follows the sender's reports, `prefix_lookup` finds a
-  cached prefix, and `page_loader` has the frames written to the request's pages.
+  cached prefix, and `page_loader` has the frames written to the request's pages, as many at a time as
+  `call_sizes` says.
 
 A KV transfer from prefill to decode goes like this:
 

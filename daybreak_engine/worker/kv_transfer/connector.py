@@ -14,6 +14,7 @@ from daybreak_engine.kv_agent.direct import open_transports
 from daybreak_engine.kv_agent.group import AgentGroup
 from daybreak_engine.kv_cache.access import Pools
 from daybreak_engine.worker.engine_loop import EngineLoop
+from daybreak_engine.worker.kv_transfer.call_sizes import CallSizes
 from daybreak_engine.worker.kv_transfer.directory import Directory
 from daybreak_engine.worker.kv_transfer.offload import Offloader
 from daybreak_engine.worker.kv_transfer.page_loader import PageLoader
@@ -46,17 +47,10 @@ class KVConnector:
         directory, fingerprint_check = Directory(engine), FingerprintCheck(runner.fingerprint)
         self._agent: KVAgent | AgentGroup
         if isinstance(kv := runner.kv, ReplicaKV):
-            self._fetcher = Fetcher(
-                node, Transport()
-            )  # This process has no device, so it leaves Mooncake to ranks.
+            # This process has no device, so it leaves Mooncake to the ranks.
+            self._fetcher = Fetcher(node, Transport())
             self._agent = group = kv.agents(directory.locate, self._count, fail)
-            new_loader = partial(
-                PageLoader,
-                engine_loop=engine_loop,
-                agent=group,
-                parts=runner.ranks // group.copies,
-                copies=group.copies,
-            )
+            call_sizes = CallSizes(runner.ranks // group.copies, group.copies)
         else:
             assert isinstance(kv, Pools)
             sizes = {FrameKind.BLOCK: kv.token_bytes, FrameKind.STATE_CHECKPOINT: kv.slot_bytes}
@@ -65,7 +59,8 @@ class KVConnector:
             transport, direct = open_transports(settings, node.address, node.channels, kv, whole, device)
             self._fetcher = Fetcher(node, transport)
             self._agent = KVAgent(kv, whole, self._fetcher.client, direct, self._fetcher.count)
-            new_loader = partial(PageLoader, engine_loop=engine_loop, agent=self._agent)
+            call_sizes = CallSizes()
+        new_loader = partial(PageLoader, engine_loop=engine_loop, agent=self._agent, call_sizes=call_sizes)
         # Reading ahead and frames in reports would take KV through this process instead of its ranks.
         holds_kv = isinstance(self._agent, KVAgent)
         self._watcher = TransferWatcher(node.channels, runner.fingerprint, accepts_frames=holds_kv)

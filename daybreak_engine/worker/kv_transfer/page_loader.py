@@ -20,14 +20,13 @@ from daybreak_engine.scheduler.kv_transfers import KVLoad
 from daybreak_engine.scheduler.request import Request
 from daybreak_engine.scheduler.runner_kv import Place
 from daybreak_engine.worker.engine_loop import EngineLoop, RequestHandle
+from daybreak_engine.worker.kv_transfer.call_sizes import CallSizes
 from daybreak_engine.worker.kv_transfer.peers import tail_place
 from kvstore.client import IN_PLACE, SILENCE_SECONDS, Frames
 from kvstore.fetch import Reader
 from kvstore.frame import Frame, FrameError, FrameHeader, FrameKind
 from kvstore.keys import BLOCK_TOKENS
 
-# A full call has each rank that takes part fetch about this many bytes, which are then committed together.
-CALL_BYTES = 64 << 20
 # How long a write waits for an abandoned one to the same place, before its source counts as failed.
 SETTLE_SECONDS = 5.0
 
@@ -77,12 +76,11 @@ class _Reservation:
 class PageLoader:
     """Reserves pages for the request of `handle`, and has `agent` write frames to them.
 
-    Use it as a context manager, and end with `finish` or `compute_rest` for the request to run. The worker's
-    ranks hold `parts` different shards of a block, and `copies` ranks hold each.
+    Use it as a context manager, and end with `finish` or `compute_rest` for the request to run.
     """
 
     def __init__(
-        self, handle: RequestHandle, engine_loop: EngineLoop, agent: Agent, parts: int = 1, copies: int = 1
+        self, handle: RequestHandle, engine_loop: EngineLoop, agent: Agent, call_sizes: CallSizes
     ) -> None:
         self.handle, self.request = handle, handle.request
         self.blocks = 0  # The request's full blocks that are in place, from the first on.
@@ -90,10 +88,7 @@ class PageLoader:
         self._engine_loop, self._agent = engine_loop, agent
         self._transfers = engine_loop.engine.transfers
         self._page_blocks = engine_loop.engine.runner.page_tokens // BLOCK_TOKENS
-        self._parts, self._copies = parts, copies
-        # A peer sends a call's bytes in one burst, whatever the receiver's pauses. So a fetch that yields
-        # starts with small calls, and doubles them for as long as the host has cores to spare.
-        self._yielding_call_bytes = BATCH_BYTES
+        self._call_sizes = call_sizes
         self._reservation: _Reservation | None = None
         self._committed = 0
         self._block_numbers: dict[bytes, int] = {}
@@ -137,16 +132,14 @@ class PageLoader:
 
         def load(own: Sequence[FrameHeader]) -> Awaitable[Written]:
             places = [self._place(reservation.load, header) for header in own]
-            rest = places, own, fence, address, is_copy, silence_seconds, self._yields
+            rest = places, own, fence, address, is_copy, silence_seconds, self._backs_off
             return reservation.run(places, lambda number: self._agent.load(Load(number, *rest)))
 
-        groups = _groups(headers, lambda: self._call_bytes * self._parts)
+        groups = _groups(headers, lambda: self._call_sizes.next_size(self._backs_off))
         running: deque[tuple[Sequence[FrameHeader], asyncio.Future[Written]]] = deque()
         try:
             while True:
-                # Ranks with the same shard fetch it in turn, so each has a call of its own in flight. A
-                # second call hides the pause between two, but doubles the threads that compete with steps.
-                in_flight = max(2 if self._call_bytes == CALL_BYTES else 1, self._copies)
+                in_flight = self._call_sizes.max_in_flight(self._backs_off)
                 while len(running) < in_flight and (group := next(groups, None)):
                     running.append((group, asyncio.ensure_future(load(group))))
                 if not running:
@@ -154,8 +147,7 @@ class PageLoader:
                 group, call = running[0]
                 written = await call
                 running.popleft()
-                doubled = min(2 * self._yielding_call_bytes, CALL_BYTES)
-                self._yielding_call_bytes = BATCH_BYTES if written.has_paused else doubled
+                self._call_sizes.record(sum(header.size or 0 for header in group), written.was_slowed)
                 for header in group[: written.frames]:
                     yield header, IN_PLACE
                 if written.error:
@@ -230,18 +222,13 @@ class PageLoader:
             self._engine_loop.submit(partial(self._engine_loop.engine.add, self.request))
 
     @property
-    def _yields(self) -> bool:
+    def _backs_off(self) -> bool:
         """Whether fetches should spare the host, because an accelerator's running requests depend on it.
 
         A CPU's steps take every core in any case, so a slower transfer would gain them little.
         """
         engine = self._engine_loop.engine
         return engine.runner.is_asynchronous and bool(engine.scheduler.running)
-
-    @property
-    def _call_bytes(self) -> int:
-        """How many bytes each rank should fetch in the next call."""
-        return self._yielding_call_bytes if self._yields else CALL_BYTES
 
     def _reserved(self) -> tuple[_Reservation, int]:
         assert self._reservation and self._reservation.load.fence is not None

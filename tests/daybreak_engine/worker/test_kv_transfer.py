@@ -255,7 +255,7 @@ async def test_a_transfer_backs_off_only_for_an_accelerators_running_requests(
     mesh, monkeypatch, is_accelerator, is_decoding
 ):
     checks = []
-    monkeypatch.setattr(Backoff, "_next_pause", lambda _: checks.append(1) or 0.001)
+    monkeypatch.setattr(Backoff, "_excess_wait", lambda _: checks.append(1) or 0.001)
     prefill, decode = await mesh.pair(width=2048, budget=4096, pool_tokens=4096)  # A block has 512 KiB.
     decode.runner.is_asynchronous = is_accelerator
     decode.runner.before_step = lambda _: time.sleep(0.005)
@@ -268,11 +268,12 @@ async def test_a_transfer_backs_off_only_for_an_accelerators_running_requests(
         other.cancel()
 
 
-@pytest.mark.parametrize(("pause", "fetches"), [(0, len([2, 4, 8, 8, 8, 2])), (0.005, 16)])
-async def test_calls_grow_only_while_the_host_has_cores_to_spare(mesh, calls, monkeypatch, pause, fetches):
-    monkeypatch.setattr(Backoff, "_next_pause", lambda _: pause)
-    monkeypatch.setattr("daybreak_engine.worker.kv_transfer.page_loader.BATCH_BYTES", 1 << 20)
-    monkeypatch.setattr("daybreak_engine.worker.kv_transfer.page_loader.CALL_BYTES", 4 << 20)
+@pytest.mark.parametrize(("wait", "fetches"), [(0, 4), (1, 2 + 8)])  # Two full calls start together.
+async def test_calls_shrink_only_when_the_host_is_short_of_cores(mesh, calls, monkeypatch, wait, fetches):
+    monkeypatch.setattr(Backoff, "_excess_wait", lambda _: wait)
+    monkeypatch.setattr("daybreak_engine.kv_agent.agent.SLOWED_SHARE", 0)  # Whatever this machine's speed.
+    monkeypatch.setattr("daybreak_engine.worker.kv_transfer.call_sizes.BATCH_BYTES", 1 << 20)
+    monkeypatch.setattr("daybreak_engine.worker.kv_transfer.call_sizes.CALL_BYTES", 4 << 20)
     prefill, decode = await mesh.pair(width=2048, budget=4096, pool_tokens=8192)  # A block has 512 KiB.
     decode.runner.is_asynchronous = True
     decode.runner.before_step = lambda _: time.sleep(0.005)
