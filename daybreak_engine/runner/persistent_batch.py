@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from daybreak_core.architectures.mrope import AXES, ImageGrid, MRope
@@ -90,7 +91,8 @@ class PersistentBatch:
         )
         self._copied_versions = np.full(num_rows, -1)
         self._lengths = np.zeros(num_rows, np.int32)
-        self._rows = np.zeros(num_rows, np.int32)
+        # Indexing by another type releases the GIL, and the step would then wait for the event loop.
+        self._rows = np.zeros(num_rows, np.intp)
         shapes = {
             "tokens": (max_tokens,),
             "positions": (max_tokens,),
@@ -235,7 +237,7 @@ class PersistentBatch:
             device_rows, device_indices, device_pages = self._staging.upload(step.new_pages)
             self._page_tables[device_rows, device_indices] = device_pages
 
-    def _refresh_page_table(self, rows: Int32s) -> None:
+    def _refresh_page_table(self, rows: NDArray[np.intp]) -> None:
         """Make the step's page table list the pages of `rows`, by copying only the rows that differ."""
         versions = self._table_versions[rows]
         stale = (versions != self._copied_versions[: len(rows)]).nonzero()[0]
