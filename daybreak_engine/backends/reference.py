@@ -240,6 +240,20 @@ class Backend:
             topk_weights = topk_weights / (topk_weights.sum(-1, keepdim=True) + 1e-20)
         return topk_weights * routing.scale, topk_ids.int()
 
+    def count_experts(self, topk_ids: Sequence[Tensor], is_token: Tensor, counts: Tensor) -> None:
+        """Add the tokens that each layer routed to each expert to the int64 [layers, experts] `counts`.
+
+        `topk_ids` has one [rows, active] tensor for each layer. The int32 `is_token` is 0 for padding rows.
+        """
+        layers, experts = counts.shape
+        # Non-finite activations can give an id that is out of range, which must not fail the step.
+        ids = torch.stack(list(topk_ids)).clamp_(0, experts - 1)
+        ids += torch.arange(0, layers * experts, experts, dtype=torch.int32, device=ids.device)[:, None, None]
+        # An NPU scatters int32 on its vector cores, but not int64.
+        added = torch.zeros(layers * experts, dtype=torch.int32, device=ids.device)
+        added.index_add_(0, ids.flatten(), is_token[:, None].expand_as(ids).flatten())
+        counts += added.view_as(counts)
+
     def fused_experts(
         self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, gate_up: Any, down: Any, gating: Gating
     ) -> Tensor:
@@ -595,12 +609,15 @@ class Backend:
 FUSIONS = ("fused_add_norm", "indexed_attention", "lm_head_sample")
 
 _SETUP = ("fall_back", "prepare", "pools", "pack", "bind", "capture_graph", "in_torch")
+_METRICS = ("count_experts",)
 _CONTEXT_PARALLEL = ("partial_attention", "partial_latent_attention", "indexer_topk_with_scores")
 
 OPERATORS = [
     name
     for name, member in vars(Backend).items()
-    if callable(member) and not name.startswith("_") and name not in (*_SETUP, *_CONTEXT_PARALLEL, *FUSIONS)
+    if callable(member)
+    and not name.startswith("_")
+    and name not in (*_SETUP, *_METRICS, *_CONTEXT_PARALLEL, *FUSIONS)
 ]
 
 

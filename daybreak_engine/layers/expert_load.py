@@ -6,7 +6,6 @@ copied to the host only when they are read.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import groupby
 
 import numpy as np
@@ -23,7 +22,6 @@ class RouterOutput:
 
     layer: int
     experts: int
-    active: int
     topk_ids: Tensor | None = None  # [rows, active]. The layer sets it, and `ExpertLoad` clears it.
 
 
@@ -36,16 +34,10 @@ class ExpertLoad:
     def __init__(self, ops: Backend, routers: Sequence[RouterOutput], max_rows: int) -> None:
         self._ops, self._routers = ops, routers
         self.layers = np.array([router.layer for router in routers], np.int64)
-        self._experts = max((router.experts for router in routers), default=0)
-        self._counts = torch.zeros(len(routers) * self._experts, dtype=torch.int64, device=ops.device)
-        # With the layers' top-k ids side by side, these are each layer's first column, and for each column
-        # the offset of its layer in the counts.
-        widths = np.array([router.active for router in routers], np.int64)
-        self._first_columns = [0, *widths.cumsum().tolist()]
-        offsets = self._experts * np.arange(len(routers), dtype=np.int32).repeat(widths)
-        self._column_offsets = torch.from_numpy(offsets).to(ops.device)
+        experts = max((router.experts for router in routers), default=0)
+        self._counts = torch.zeros(len(routers), experts, dtype=torch.int64, device=ops.device)
         # 1 for each of the step's tokens, and 0 for the padding after them.
-        self._is_token = torch.zeros(max_rows, 1, dtype=torch.int32, device=ops.device)
+        self._is_token = torch.zeros(max_rows, dtype=torch.int32, device=ops.device)
         self._num_tokens = 0
 
     def set_num_tokens(self, num_tokens: int) -> None:
@@ -66,12 +58,13 @@ class ExpertLoad:
         """
         topk_ids = [router.topk_ids for router in self._routers]
         first = 0
-        for rows, group in groupby(topk_ids, lambda ids: 0 if ids is None else len(ids)):
+        for shape, group in groupby(topk_ids, lambda ids: None if ids is None else ids.shape):
             parts = list(group)
-            if rows:
-                columns = slice(self._first_columns[first], self._first_columns[first + len(parts)])
-                add = partial(self._add, self._column_offsets[columns], self._is_token[:rows])
-                self._ops.in_torch(add, *(part for part in parts if part is not None))
+            if shape and shape[0]:
+                counts = self._counts[first : first + len(parts)]
+                self._ops.count_experts(
+                    [ids for ids in parts if ids is not None], self._is_token[: shape[0]], counts
+                )
             first += len(parts)
         for router in self._routers:
             router.topk_ids = None
@@ -85,13 +78,4 @@ class ExpertLoad:
             return np.zeros((0, 0), np.int64)
         with self._ops.staging.copying():
             download = self._ops.staging.download(self._counts)
-        return download.result()[0].reshape(-1, self._experts).copy()
-
-    def _add(self, offsets: Tensor, is_token: Tensor, *topk_ids: Tensor) -> Tensor:
-        """Count the ids of consecutive layers, and return a placeholder, as `Backend.in_torch` requires."""
-        # Non-finite activations can give an id that is out of range, which must not fail the step.
-        indices = torch.cat(topk_ids, dim=1).clamp_(0, self._experts - 1).add_(offsets)
-        # An NPU scatters int32 on its vector cores, but not int64.
-        added = torch.zeros_like(self._counts, dtype=torch.int32)
-        self._counts += added.index_add_(0, indices.flatten(), is_token.expand_as(indices).flatten())
-        return is_token[:1]
+        return download.result()[0].copy()

@@ -111,7 +111,7 @@ class MixtureOfExperts:
         )
         self.experts = Experts(scope, spec, experts or separate_experts(scope, hidden, spec))
         self.consumer_weight = self.experts.gate_up
-        self.router_output = RouterOutput(scope.layer_index or 0, spec.experts, spec.routing.active)
+        self.router_output = RouterOutput(scope.layer_index or 0, spec.experts)
         if scope.is_on_this_stage:
             scope.routers.append(self.router_output)
 

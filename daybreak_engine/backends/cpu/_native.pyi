@@ -181,6 +181,7 @@ class Machine:
     def select_experts(
         self, logits: Tensor, bias: Tensor | None, routing: Routing, topk_weights: Tensor, topk_ids: Tensor
     ) -> None: ...
+    def count_experts(self, topk_ids: Tensor, is_token: Tensor, counts: Tensor) -> None: ...
     def fused_experts(
         self,
         x: Tensor,

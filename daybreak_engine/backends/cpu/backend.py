@@ -181,6 +181,10 @@ class CpuBackend(Backend):
         self._machine.select_experts(logits, bias, rule, topk_weights, topk_ids)
         return topk_weights, topk_ids
 
+    def count_experts(self, topk_ids: Sequence[Tensor], is_token: Tensor, counts: Tensor) -> None:
+        for layer, ids in enumerate(topk_ids):
+            self._machine.count_experts(ids, is_token, counts[layer])
+
     def fused_experts(
         self,
         x: Tensor,

@@ -112,6 +112,14 @@ inline void select_experts(Machine& machine, const Tensor& input, const Tensor& 
                              rows_of<int32_t>(topk_ids, topk_weights.rows, topk_weights.width)});
 }
 
+inline void count_experts(Machine& machine, const Tensor& ids, const Tensor& is_token, const Tensor& counts) {
+  const Ints topk_ids = rows_of<int32_t>(ids);
+  const int64_t experts = counts.size();
+  REQUIRE(experts > 0);
+  run(machine, CountExperts{topk_ids, vector_of<int32_t>(is_token, topk_ids.rows),
+                            vector_of<int64_t>(counts, experts), experts});
+}
+
 inline void fused_experts(Machine& machine, const Tensor& input, const Tensor& weights,
                           const Tensor& topk_ids, const Weight& gate_up, const Weight& down,
                           const Gating& gating, const Tensor& out, const Tensor& quantized) {

@@ -120,6 +120,7 @@ NB_MODULE(_native, module) {
       .def("apply_rotary_emb", apply_rotary_emb)
       .def("hadamard", hadamard)
       .def("linear", linear, "x"_a, "weight"_a, "bias"_a.none(), "out"_a, "quantized"_a.none())
+      .def("count_experts", count_experts)
       .def("select_experts", select_experts, "logits"_a, "bias"_a.none(), "routing"_a, "topk_weights"_a,
            "topk_ids"_a)
       .def("fused_experts", fused_experts, "x"_a, "topk_weights"_a, "topk_ids"_a, "gate_up"_a, "down"_a,

@@ -242,6 +242,14 @@ struct SelectExperts {
   Ints topk_ids;
 };
 
+// Adds each row's `is_token` to the counts of the experts that it was routed to.
+struct CountExperts {
+  Ints topk_ids;
+  const int32_t* is_token;
+  int64_t* counts;
+  int64_t experts;
+};
+
 // Runs each row through its top-k experts' gated MLPs, and sums the results weighted by `topk_weights`.
 struct FusedExperts {
   Floats x, topk_weights;
@@ -414,10 +422,10 @@ struct LmHeadSample {
 };
 constexpr int kLogitPadding = 256;
 
-using Operator =
-    std::variant<TakeRows, Norm, Scale, Add, FusedAddNorm, Activate, Glu, RotaryCosSin, ApplyRotaryEmb,
-                 Hadamard, Linear, SelectExperts, FusedExperts, ReshapeAndCache, Attention, LatentAttention,
-                 PoolAndCache, IndexerTopk, IndexedAttention, CausalConv1d, DeltaRule, WeightedSum, Sample,
-                 Logprobs, LmHeadSample, AttentionResidualWeights, HyperConnectionWeights>;
+using Operator = std::variant<TakeRows, Norm, Scale, Add, FusedAddNorm, Activate, Glu, RotaryCosSin,
+                              ApplyRotaryEmb, Hadamard, Linear, SelectExperts, CountExperts, FusedExperts,
+                              ReshapeAndCache, Attention, LatentAttention, PoolAndCache, IndexerTopk,
+                              IndexedAttention, CausalConv1d, DeltaRule, WeightedSum, Sample, Logprobs,
+                              LmHeadSample, AttentionResidualWeights, HyperConnectionWeights>;
 
 }  // namespace daybreak

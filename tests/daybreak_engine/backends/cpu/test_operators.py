@@ -194,6 +194,15 @@ def test_routing_breaks_ties_towards_the_lower_expert(cpu, routing):
     assert_close(topk_weights, expected_weights)
 
 
+def test_expert_counts_skip_padding_and_survive_ids_that_are_out_of_range(cpu):
+    topk_ids, is_token = torch.randint(-1, 8, (3, 50, 4), dtype=torch.int32), ints([1] * 45 + [0] * 5)
+    expected = torch.stack([ids[:45].clamp(0, 6).flatten().bincount(minlength=7) for ids in topk_ids])
+    for ops in (cpu, REFERENCE):
+        counts = torch.full((3, 7), 1 << 40)
+        ops.count_experts(list(topk_ids), is_token, counts)
+        assert torch.equal(counts - (1 << 40), expected)
+
+
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_experts(cpu, kind):
     gate_up, down = ([random_matrix(kind, *shape) for _ in range(6)] for shape in ((192, 64), (64, 96)))

@@ -1,5 +1,5 @@
 // Implements `select_experts`, the MoE router's top-k. One thread handles each row, independently of the
-// others.
+// others. Also implements `count_experts`.
 #pragma once
 
 #include "kernels/functions.h"
@@ -62,6 +62,13 @@ inline void run(const SelectExperts& op, Machine& machine) {
     for (int64_t i = 0; i < active; ++i)
       op.topk_weights[row][i] = weights[topk_ids[i]] / total * routing.scale;
   });
+}
+
+inline void run(const CountExperts& op, Machine&) {
+  for (int64_t row = 0; row < op.topk_ids.rows; ++row) {
+    for (int64_t i = 0; i < op.topk_ids.width; ++i)
+      op.counts[std::clamp<int64_t>(op.topk_ids[row][i], 0, op.experts - 1)] += op.is_token[row];
+  }
 }
 
 }  // namespace daybreak::DAYBREAK_ISA
