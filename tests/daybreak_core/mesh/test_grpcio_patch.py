@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import gc
 import tomllib
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -71,7 +72,9 @@ async def leaked_bytes():
 
 @pytest.fixture(autouse=True)
 def undo_the_patch(monkeypatch):
-    monkeypatch.setattr(cygrpc, "execute_batch", cygrpc.execute_batch)
+    """Start each test unpatched, even if an earlier one has run a rank's KV endpoint in this process."""
+    current = cygrpc.execute_batch
+    monkeypatch.setattr(cygrpc, "execute_batch", current.args[0] if isinstance(current, partial) else current)
 
 
 async def test_abandoned_streams_keep_no_messages():
