@@ -93,6 +93,7 @@ def test_slots_and_the_queue_limit_are_those_of_the_whole_port(mesh, spread):
         assert refusal.status == 429 and "queue is full" in refusal.text and refusal.headers["retry-after"]
     sent[0].close()
     mesh.wait_for_load(SLOTS, MAX_QUEUED - 1)
+    eventually(lambda: len(mesh.script.calls) == SLOTS + 1)  # It is admitted before the worker hears of it.
     assert mesh.script.last_sequence.sampling.seed == SLOTS
 
 
