@@ -5,7 +5,7 @@ An agent knows places in its cache, and nothing of requests. The worker process 
 `worker.kv_transfer`), and is the only one that knows which block a place holds.
 
 - `calls` defines what the worker asks of an agent, and `agent` implements that for one KV cache.
-  `backoff` slows its loads down while they would take cores from the steps.
+  `backoff` slows incoming KV down while the host is short of cores.
 - `servicer` serves the cache's blocks to peers, and `direct` reads a like device's cache through Mooncake.
 - `group` presents the agents of several ranks as one. It calls each over a `link`.
 - `endpoint` runs the agent and the servicer in a rank's process, on a port of the rank's own.

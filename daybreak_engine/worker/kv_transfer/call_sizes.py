@@ -11,7 +11,7 @@ CALL_BYTES = 64 << 20
 
 
 class CallSizes:
-    """Sizes the calls of all of a worker's requests. Only those that back off are ever less than full.
+    """Chooses the size of each of a worker's KV fetch calls. Only calls that back off are ever shrunk.
 
     The worker's ranks hold `parts` different shards of a block, and `copies` ranks hold each.
     """
@@ -27,13 +27,16 @@ class CallSizes:
     def max_in_flight(self, backs_off: bool) -> int:
         """Return how many calls a request may have in flight.
 
-        Ranks with the same shard fetch it in turn, so each has a call of its own. A second call hides the gap
-        between two, but doubles the threads that compete with steps.
+        Ranks that hold the same shard take turns to fetch it, so each rank has a call of its own. A second
+        call hides the gap between calls, but doubles the threads that compete with steps.
         """
         return max(2 if self.next_size(backs_off) == self._full else 1, self._copies)
 
     def record(self, size: int, was_slowed: bool) -> None:
-        """Adapt to a finished call of `size` bytes. A small one does not show that cores are free."""
+        """Shrink later calls if this call of `size` bytes was slowed, or double them if it was not.
+
+        A call below the current size doubles nothing, because it does not show that cores are free.
+        """
         if was_slowed:
             self._size = self._smallest
         elif size >= self._size:

@@ -223,7 +223,7 @@ class PageLoader:
 
     @property
     def _backs_off(self) -> bool:
-        """Whether fetches should spare the host, because an accelerator's running requests depend on it.
+        """Whether fetches should back off on a busy host, as they do while an accelerator runs requests.
 
         A CPU's steps take every core in any case, so a slower transfer would gain them little.
         """
