@@ -64,17 +64,18 @@ class HttpProtocol(HttpToolsProtocol):
         self._connection.is_writable = not self.transport.is_closing()
         super().resume_writing()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._unset_keepalive_if_required()
         self._buffered_bytes += len(data)
         try:
             while data:
                 data = self._parse(data)
-        except httptools.HttpParserError:
+        except httptools.HttpParserError as error:
             if self._header_bytes > MAX_HEADER_BYTES:
                 self._refuse_oversize_headers()
             else:
-                self.send_400_response("The request is not valid HTTP/1.1.")
+                # httptools wraps an error from a callback, such as uvicorn's check of the Host header.
+                self.send_400_response(f"The request is not valid HTTP/1.1: {error.__context__ or error}")
         else:
             # Checked after parsing, which resets the count if these bytes belonged to a body.
             if self._buffered_bytes > MAX_HEADER_BYTES:
@@ -120,7 +121,7 @@ class HttpProtocol(HttpToolsProtocol):
         super().on_response_complete()
         self._update_timer()
 
-    def _parse(self, data: bytes) -> bytes:
+    def _parse(self, data: bytes | memoryview) -> bytes:
         """Feed `data` to the HTTP parser, and return any bytes that must be parsed again.
 
         The result is empty unless the request has an `Upgrade` header. In that case the result is the

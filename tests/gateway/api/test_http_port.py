@@ -11,6 +11,7 @@ from gateway.api.http import protocol as http_protocol
 from tests.gateway.scripted import ScriptedMesh
 
 BODY = json.dumps({"prompt": "a"}).encode()
+POST = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
 ROUTES = [("POST", "/v1/completions"), ("POST", "/admin/rollout"), ("GET", "/admin/status"), ("GET", "/")]
 
 
@@ -76,10 +77,7 @@ def exchange(connection, *pieces):
 
 @pytest.mark.parametrize("is_chunked", [False, True])
 def test_an_offer_of_http2_is_ignored(mesh, is_chunked):
-    head = (
-        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade, HTTP2-Settings\r\n"
-        b"Upgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
-    )
+    head = POST + b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
     if is_chunked:
         head, body = (
             head + b"Transfer-Encoding: chunked\r\n\r\n",
@@ -97,6 +95,21 @@ def test_an_offer_of_http2_is_ignored(mesh, is_chunked):
             assert code == 200 and json.loads(reply)["choices"][0]["text"] == "Hello there"
 
 
+@pytest.mark.parametrize(
+    ("head", "cause"),
+    [
+        (b"GET /health HTTP/1.1\r\n", b"Host header"),
+        (POST + b"Host: other.example\r\n", b"Host header"),
+        (POST + b"Content-Length: many\r\n", b"Content-Length"),
+        (b"GET /caf\xc3\xa9 HTTP/1.1\r\nHost: localhost\r\n", b"url"),
+    ],
+)
+def test_a_malformed_request_is_refused_with_its_cause(mesh, head, cause):
+    with socket.create_connection(("127.0.0.1", mesh.settings.port), timeout=20) as connection:
+        code, reply = exchange(connection, head + b"\r\n")
+    assert code == 400 and cause in reply
+
+
 @pytest.mark.parametrize("start", [b"GET /", b"GET / HTTP/1.1\r\nName: "])
 def test_headers_that_never_end_are_refused(mesh, start):
     with socket.create_connection(("127.0.0.1", mesh.settings.port), timeout=10) as connection:
@@ -108,7 +121,7 @@ def test_headers_that_never_end_are_refused(mesh, start):
 @pytest.mark.parametrize("offer", [b"", b"Connection: Upgrade\r\nUpgrade: h2c\r\n"])
 def test_a_large_body_that_arrives_with_its_headers_is_not_taken_for_them(mesh, offer):
     body = BODY + b" " * 900_000
-    head = b"POST /v1/completions HTTP/1.1\r\n%sContent-Length: %d\r\n\r\n" % (offer, len(body))
+    head = POST + b"%sContent-Length: %d\r\n\r\n" % (offer, len(body))
     with socket.create_connection(("127.0.0.1", mesh.settings.port), timeout=20) as connection:
         assert [exchange(connection, head + body)[0] for _ in range(5)] == [200] * 5
 
@@ -130,12 +143,12 @@ def hurried(mesh, monkeypatch):
         (True, b"GET / HTTP/1.1\r\nName: ", b"a", b""),
         (True, b"\r\n", b"", b""),
         (True, b"", b"\r\n", b""),
-        (False, b"POST /v1/completions HTTP/1.1\r\nContent-Length: 9999\r\n\r\n", b" ", b"HTTP/1.1 408"),
+        (False, POST + b"Content-Length: 9999\r\n\r\n", b" ", b"HTTP/1.1 408"),
     ],
 )
 def test_a_request_that_never_finishes_arriving_times_out(hurried, is_reused, start, drip, answer):
     if is_reused:
-        assert exchange(hurried, b"GET /health HTTP/1.1\r\n\r\n")[0] == 200
+        assert exchange(hurried, b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")[0] == 200
     hurried.sendall(start)
     for _ in range(60):
         if select.select([hurried], [], [], 0.3)[0]:
@@ -151,7 +164,7 @@ def test_a_request_that_never_finishes_arriving_times_out(hurried, is_reused, st
 def test_a_slow_response_does_not_time_out_nor_does_the_request_behind_it(mesh, hurried):
     mesh.script.hangs["decode"] = 0
     body = json.dumps({"prompt": "a", "timeout": 2}).encode()
-    head = b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n"
+    head = POST + b"Content-Length: %d\r\n\r\n"
     _, reply = exchange(hurried, head % len(body) + body + head % len(BODY))
     assert json.loads(reply)["error"]["code"] == "deadline_exceeded"
     mesh.script.hangs.clear()
