@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakMethod, WeakValueDictionary
 
 from gateway.api_servers.messages import Record
 
@@ -21,9 +21,14 @@ class Records:
     """
 
     def __init__(self, table: str, publish: Callable[[Record], None] = lambda record: None) -> None:
-        self.on_change: Callable[[], None] = lambda: None  # Called for another process's change.
         self._table, self._publish = table, publish
         self._records: dict[Key, Record] = {}  # The oldest first.
+        self._listeners: list[WeakMethod[Callable[[], None]]] = []
+
+    def subscribe(self, method: Callable[[], None]) -> None:
+        """Call the bound `method` after each change by any process, for as long as its object lives."""
+        # A `Revision` subscribes in a thread, so the list is replaced rather than changed in place.
+        self._listeners = [*(each for each in self._listeners if each()), WeakMethod(method)]
 
     def __bool__(self) -> bool:
         """Return False if the table is empty, which spares the caller the hashing of a prompt."""
@@ -40,7 +45,7 @@ class Records:
 
     def put(self, key: Key, value: Any, seconds: float) -> None:
         """Set a value for `seconds`. If they are infinite, it lasts until `discard` or this process ends."""
-        self._store(record := Record(self._table, key, value, time.monotonic() + seconds))
+        self.apply(record := Record(self._table, key, value, time.monotonic() + seconds))
         self._publish(record)
 
     def discard(self, key: Key) -> None:
@@ -48,16 +53,15 @@ class Records:
             self.put(key, None, 0)
 
     def apply(self, record: Record) -> None:
-        """Take in a change that another process has published."""
-        self._store(record)
-        self.on_change()
-
-    def _store(self, record: Record) -> None:
+        """Make a change to this process's copy, without publishing it."""
         self._records.pop(record.key, None)
         if record.until > time.monotonic():
             self._records[record.key] = record
             if len(self._records) > MAX_RECORDS:
                 del self._records[next(iter(self._records))]
+        for listener in self._listeners:
+            if method := listener():
+                method()
 
 
 class RecordTables:

@@ -20,6 +20,7 @@ import contextlib
 import logging
 import math
 import time
+import uuid
 from collections.abc import Callable
 from dataclasses import astuple, replace
 
@@ -117,9 +118,10 @@ class Quarantine:
         table = coordinator.records if coordinator else Records
         # Both by `RetryState.key`. A suspicion is stored as its fields.
         self._bans, self._suspicions = table(f"bans {name}"), table(f"suspicions {name}")
-        # For each of the gateway's processes that holds the lock: its reserved worker's id, if it has one.
-        self._isolations, self._own_key = table(f"isolations {name}"), (node.id, b"")
-        self._isolations.on_change = router.notify
+        # For each of the gateway's quarantines that holds the lock: its reserved worker's id, if it has one.
+        # A process has two while a reloaded revision's earlier requests finish, so each has a key of its own.
+        self._isolations, self._own_key = table(f"isolations {name}"), (node.id, uuid.uuid4().bytes)
+        self._isolations.subscribe(router.notify)
         self._verdicts: set[asyncio.Task[bool]] = set()  # The event loop holds tasks only weakly.
 
     def check(self, tenant: str, prompt: Prompt) -> None:
