@@ -219,6 +219,20 @@ async def split(prefill, decode, message):
     return whole
 
 
+async def hold_prefill(prefill, message):
+    """Run a request on a prefill worker up to its first token, and return the call, which holds the KV."""
+    held = prefill.prefill(message)
+    while not (await held.read()).update.token_ids:
+        pass
+    return held
+
+
+async def split_after_prefill(prefill, decode, message):
+    """Start decode once prefill has its token, so that the transfer's first report is its last."""
+    await hold_prefill(prefill, message)
+    return await read(decode.decode(message, prefill))
+
+
 class Mesh:
     """Starts services in this process, on one Redis."""
 

@@ -1,5 +1,6 @@
 """Tests that KV moves between rank processes, and not through their workers, which run in this process."""
 
+import asyncio
 import contextlib
 import socket
 import struct
@@ -7,16 +8,19 @@ from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
+import grpc
 import psutil
 import pytest
 
 from daybreak_engine.kv_agent.group import AgentGroup
+from daybreak_engine.scheduler.step import RunnerLost
 from kvstore.frame import FrameKind
 from kvstore.shards import ShardMap
 from testkit.engine import random_tokens
-from testkit.mesh.in_process import open_mesh, read, sequence, split
+from testkit.mesh.in_process import eventually, hold_prefill, open_mesh, read, sequence, split
 from testkit.mesh.processes import Server
 from testkit.parallel import settings_for
+from tests.daybreak_engine.executor.test_processes import ranks_under
 
 pytestmark = [pytest.mark.long, pytest.mark.skipif(not psutil.LINUX, reason="Reads Linux's TCP_INFO.")]
 
@@ -91,3 +95,43 @@ async def test_no_kv_passes_through_the_workers_of_four_ranks(checkpoint, redis_
                 )
                 _, _, share = await run(split(prefill, decode, greedy(prompts[3], 8)))
             assert share > 2
+
+
+@pytest.mark.parametrize("victim", ["prefill", "decode"])
+async def test_a_rank_that_dies_during_a_transfer_changes_no_token(checkpoint, redis_url, victim):
+    settings = settings_for(checkpoint("llama"), "tp2", redis=redis_url, max_num_seqs=2)
+    prompt, workers, ranks = random_tokens(200), {}, {}
+
+    async with open_mesh(redis_url) as mesh:
+        for role in ("prefill", "decode"):
+            before = set(ranks_under(psutil.Process()))
+            workers[role] = await mesh.launch(role, settings)
+            ranks[role] = next(rank for rank in ranks_under(psutil.Process()) if rank not in before)
+        prefill, decode = workers.values()
+        expected = (await read(decode.decode(greedy(prompt, 8, tenant="alone")))).tokens
+
+        # With one of the sender's ranks suspended, the transfer stops when half of the heads have arrived.
+        held = await hold_prefill(prefill, message := greedy(prompt, 8))
+        ranks["prefill"].suspend()
+        reply = asyncio.create_task(read(decode.decode(message, prefill)))
+
+        async def has_begun():
+            return (await decode.status()).kv_bytes_received
+
+        await eventually(has_begun)
+        assert not reply.done()
+        ranks[victim].kill()
+        mesh.services.remove(workers[victim])
+        if victim == "decode":
+            ranks["prefill"].resume()
+            with pytest.raises(grpc.aio.AioRpcError):
+                await reply
+            held.cancel()  # As the gateway does before it retries on another worker.
+            decode = await mesh.launch("decode", settings)
+            assert (await split(prefill, decode, greedy(prompt, 8))).tokens == expected
+            assert (await decode.status()).prefilled_tokens == 0
+        else:
+            assert (await reply).tokens == expected
+            assert (await decode.status()).prefilled_tokens == 2 * len(prompt)  # No half block was kept.
+        with pytest.raises(RunnerLost, match="has ended"):
+            await workers[victim].task
