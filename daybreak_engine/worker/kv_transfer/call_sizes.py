@@ -19,6 +19,7 @@ class CallSizes:
     def __init__(self, parts: int = 1, copies: int = 1) -> None:
         self._smallest, self._full, self._copies = BATCH_BYTES * parts, CALL_BYTES * parts, copies
         self._size = self._full
+        self.slowed_calls = 0
 
     def next_size(self, backs_off: bool) -> int:
         """Return the bytes of the next call, over all ranks."""
@@ -39,5 +40,6 @@ class CallSizes:
         """
         if was_slowed:
             self._size = self._smallest
+            self.slowed_calls += 1
         elif size >= self._size:
             self._size = min(2 * self._size, self._full)

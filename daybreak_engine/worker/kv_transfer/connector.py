@@ -50,7 +50,7 @@ class KVConnector:
             # This process has no device, so it leaves Mooncake to the ranks.
             self._fetcher = Fetcher(node, Transport())
             self._agent = group = kv.agents(directory.locate, self._count, fail)
-            call_sizes = CallSizes(runner.ranks // group.copies, group.copies)
+            self._call_sizes = CallSizes(runner.ranks // group.copies, group.copies)
         else:
             assert isinstance(kv, Pools)
             sizes = {FrameKind.BLOCK: kv.token_bytes, FrameKind.STATE_CHECKPOINT: kv.slot_bytes}
@@ -59,8 +59,10 @@ class KVConnector:
             transport, direct = open_transports(settings, node.address, node.channels, kv, whole, device)
             self._fetcher = Fetcher(node, transport)
             self._agent = KVAgent(kv, whole, self._fetcher.client, direct, self._fetcher.count)
-            call_sizes = CallSizes()
-        new_loader = partial(PageLoader, engine_loop=engine_loop, agent=self._agent, call_sizes=call_sizes)
+            self._call_sizes = CallSizes()
+        new_loader = partial(
+            PageLoader, engine_loop=engine_loop, agent=self._agent, call_sizes=self._call_sizes
+        )
         # Reading ahead and frames in reports would take KV through this process instead of its ranks.
         holds_kv = isinstance(self._agent, KVAgent)
         self._watcher = TransferWatcher(node.channels, runner.fingerprint, accepts_frames=holds_kv)
@@ -96,6 +98,7 @@ class KVConnector:
             kv_hits_peers=hits["prefill"] + hits["decode"],
             kv_hits_store=hits["kvstore"],
             kv_saves_pending=self.offloader.unfinished,
+            kv_slowed_fetches=self._call_sizes.slowed_calls,
         )
         for kind, histogram in (
             ("hand_over", self.sender.transfer_wait),

@@ -2,21 +2,16 @@ import asyncio
 import math
 import random
 import threading
-import time
-from collections import Counter
 from types import SimpleNamespace
 
 import grpc
 import pytest
 
 import daybreak_engine.worker.kv_transfer.sender
-from daybreak_engine.kv_agent.backoff import Backoff
 from daybreak_engine.scheduler.kv_transfers import KVTransfers
-from daybreak_engine.worker.engine_loop import FAILED_STEPS_BEFORE_SELF_TEST
 from daybreak_engine.worker.kv_transfer.prefix_lookup import PrefixFetcher
-from daybreak_engine.worker.kv_transfer.sender import KVSender
 from kvstore.frame import FrameHeader, FrameKind
-from testkit.mesh.in_process import Gate, read, sequence, split, text
+from testkit.mesh.in_process import Gate, read, sequence, split, split_after_prefill, text
 from testkit.toy_kv import lose_writes
 from testkit.toy_runner import expected_prompt_logprobs, expected_reply
 from tests.daybreak_engine.worker.conftest import every_layout
@@ -184,23 +179,6 @@ async def test_a_copy_that_raises_costs_a_recompute(mesh, side):
     assert (await decode.status()).prefilled_tokens == 100
 
 
-@pytest.fixture
-def calls(monkeypatch):
-    """Count the calls that workers' senders serve, by method."""
-    calls = Counter()
-
-    def counted(method):
-        async def serve(*arguments):
-            calls[method.__name__] += 1
-            await method(*arguments)
-
-        return serve
-
-    for name in ("Watch", "Fetch"):
-        monkeypatch.setattr(KVSender, name, counted(getattr(KVSender, name)))
-    return calls
-
-
 async def test_small_transfers_make_no_call_of_their_own(mesh, calls):
     prefill, decode = await mesh.pair(num_slots=8)
     replies = await asyncio.gather(*(split(prefill, decode, sequence(text(20, n))) for n in range(6)))
@@ -208,14 +186,6 @@ async def test_small_transfers_make_no_call_of_their_own(mesh, calls):
         expected_reply(text(20, n), 4, slots=True) for n in range(6)
     ]
     assert (calls, (await decode.status()).prefilled_tokens) == ({"Watch": 1}, 0)
-
-
-async def split_after_prefill(prefill, decode, message):
-    """Start decode once prefill has its token, so that the transfer's first report is its last."""
-    held = prefill.prefill(message)
-    while not (await held.read()).update.token_ids:
-        pass
-    return await read(decode.decode(message, prefill))
 
 
 @pytest.mark.parametrize(
@@ -248,39 +218,6 @@ async def test_small_new_blocks_come_with_the_report(
     assert (calls["Fetch"], status.prefilled_tokens) == (fetches, computed)
     assert status.kv_bytes_received == (await prefill.status()).kv_bytes_sent == 8 * width * sent_tokens
     assert sum(frames for _, frames in writes) == math.ceil(length / 32) - 2 * ("decode" in cached_on)
-
-
-@pytest.mark.parametrize(("is_accelerator", "is_decoding"), [(True, True), (True, False), (False, True)])
-async def test_a_transfer_backs_off_only_for_an_accelerators_running_requests(
-    mesh, monkeypatch, is_accelerator, is_decoding
-):
-    checks = []
-    monkeypatch.setattr(Backoff, "_excess_wait", lambda _: checks.append(1) or 0.001)
-    prefill, decode = await mesh.pair(width=2048, budget=4096, pool_tokens=4096)  # A block has 512 KiB.
-    decode.runner.is_asynchronous = is_accelerator
-    decode.runner.before_step = lambda _: time.sleep(0.005)
-    if is_decoding:
-        await (other := decode.decode(sequence(text(5, 1), 3000))).read()
-    reply = await split(prefill, decode, sequence(text(200)))
-    assert reply.tokens == expected_reply(text(200), 4, slots=False)
-    assert len(checks) == (3 if is_accelerator and is_decoding else 0)
-    if is_decoding:
-        other.cancel()
-
-
-@pytest.mark.parametrize(("wait", "fetches"), [(0, 4), (1, 2 + 8)])  # Two full calls start together.
-async def test_calls_shrink_only_when_the_host_is_short_of_cores(mesh, calls, monkeypatch, wait, fetches):
-    monkeypatch.setattr(Backoff, "_excess_wait", lambda _: wait)
-    monkeypatch.setattr("daybreak_engine.kv_agent.agent.SLOWED_SHARE", 0)  # Whatever this machine's speed.
-    monkeypatch.setattr("daybreak_engine.worker.kv_transfer.call_sizes.BATCH_BYTES", 1 << 20)
-    monkeypatch.setattr("daybreak_engine.worker.kv_transfer.call_sizes.CALL_BYTES", 4 << 20)
-    prefill, decode = await mesh.pair(width=2048, budget=4096, pool_tokens=8192)  # A block has 512 KiB.
-    decode.runner.is_asynchronous = True
-    decode.runner.before_step = lambda _: time.sleep(0.005)
-    await (other := decode.decode(sequence(text(5, 1), 3000))).read()
-    reply = await split_after_prefill(prefill, decode, sequence(text(1024)))
-    assert (reply.tokens, calls["Fetch"]) == (expected_reply(text(1024), 4, slots=False), fetches)
-    other.cancel()
 
 
 async def test_a_fetch_that_outlasts_the_lease_renews_it(mesh, monkeypatch):
@@ -459,46 +396,6 @@ async def test_a_reply_that_outgrows_the_pool_ends_with_length(mesh, length, cou
     prefill, decode = await mesh.pair(pool_tokens=128)
     reply = await split(prefill, decode, sequence(text(length), 500))
     assert (reply.tokens, reply.finish_reason) == (expected_reply(text(length), count, slots=False), "length")
-
-
-async def test_a_failed_step_fails_its_requests_and_the_worker_goes_on(mesh):
-    decode = await mesh.start("decode")
-    decode.runner.before_step = lambda _: 1 / 0
-    with pytest.raises(grpc.aio.AioRpcError, match="ZeroDivisionError") as caught:
-        await read(decode.decode(sequence([5, 7])))
-    assert caught.value.code() == grpc.StatusCode.INTERNAL
-    decode.runner.before_step = lambda _: None
-    assert (await read(decode.decode(sequence([5, 7], 2)))).tokens == [19, 76]
-
-
-async def test_a_worker_whose_every_step_fails_exits(mesh):
-    decode = await mesh.start("decode")
-    decode.runner.before_step = lambda _: 1 / 0
-    mesh.services.remove(decode)
-    for _ in range(FAILED_STEPS_BEFORE_SELF_TEST):
-        with pytest.raises(grpc.aio.AioRpcError):
-            await read(decode.decode(sequence([5, 7])))
-    with pytest.raises(ZeroDivisionError):
-        await asyncio.wait_for(decode.task, 20)
-
-
-async def test_a_request_whose_every_step_fails_does_not_end_the_worker(mesh):
-    decode = await mesh.start("decode")
-    decode.runner.before_step = lambda step: any(chunk.token_ids[0] == 13 for chunk in step.chunks) and 1 / 0
-    for _ in range(12):
-        with pytest.raises(grpc.aio.AioRpcError, match="ZeroDivisionError"):
-            await read(decode.decode(sequence([13, 7])))
-    assert (await read(decode.decode(sequence([5, 7], 2)))).tokens == [19, 76]
-
-
-async def test_a_fault_outside_a_step_ends_the_service_instead_of_hanging_it(mesh):
-    decode = await mesh.start("decode", num_slots=2)
-    decode.runner.kv.clear_slot = lambda _: 1 / 0
-    mesh.services.remove(decode)
-    with pytest.raises(grpc.aio.AioRpcError):
-        await read(decode.decode(sequence([5, 7])))
-    with pytest.raises(ZeroDivisionError):
-        await decode.task
 
 
 @pytest.mark.parametrize("seed", range(8))
