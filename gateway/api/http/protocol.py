@@ -75,7 +75,9 @@ class HttpProtocol(HttpToolsProtocol):
                 self._refuse_oversize_headers()
             else:
                 # httptools wraps an error from a callback, such as uvicorn's check of the Host header.
-                self.send_400_response(f"The request is not valid HTTP/1.1: {error.__context__ or error}")
+                cause = error.__context__ or error
+                reason = cause if isinstance(cause, httptools.HttpParserError) else "Unsupported URL"
+                self.send_400_response(f"The request is not valid HTTP/1.1: {reason}")
         else:
             # Checked after parsing, which resets the count if these bytes belonged to a body.
             if self._buffered_bytes > MAX_HEADER_BYTES:

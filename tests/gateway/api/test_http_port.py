@@ -102,6 +102,7 @@ def test_an_offer_of_http2_is_ignored(mesh, is_chunked):
         (POST + b"Host: other.example\r\n", b"Host header"),
         (POST + b"Content-Length: many\r\n", b"Content-Length"),
         (b"GET /caf\xc3\xa9 HTTP/1.1\r\nHost: localhost\r\n", b"url"),
+        (b"GET http://localhost HTTP/1.1\r\nHost: localhost\r\n", b"Unsupported URL"),
     ],
 )
 def test_a_malformed_request_is_refused_with_its_cause(mesh, head, cause):
