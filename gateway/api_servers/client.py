@@ -16,7 +16,7 @@ from gateway.admission.queue import Capacity
 from gateway.api_servers import messages
 from gateway.api_servers.counts import Count, CountTable
 from gateway.api_servers.link import Link
-from gateway.api_servers.records import Records, RecordTables
+from gateway.api_servers.records import RecordTables
 from gateway.api_servers.remote_queue import RemoteQueue, Tickets
 
 # An API server that is killed loses what it has counted since its last report.
@@ -41,7 +41,7 @@ class CoordinatorClient:
         self.canary_stats: Callable[[str], GetStatsResponse] = lambda rollout: GetStatsResponse()
         self._end, self._counts, self._drain_signal = end, counts, drain_signal
         self._tickets = Tickets()
-        self._records = RecordTables(self.link.send)
+        self.records = RecordTables(self.link.send)  # This process's copies of the shared tables.
 
     async def __aenter__(self) -> Self:
         await self.link.connect(self._end)
@@ -61,10 +61,6 @@ class CoordinatorClient:
     def queue(self, name: str, capacity: Capacity) -> RemoteQueue:
         """Return the gateway's one queue for the revision "MODEL:REVISION", whose workers have `capacity`."""
         return RemoteQueue(self.link, self._tickets, name, capacity)
-
-    def records(self, table: str) -> Records:
-        """Return this process's copy of the table of this name that all API servers write to."""
-        return self._records.open(table)
 
     async def run(self, node: Node, next_change: Callable[[], asyncio.Event]) -> None:
         """Keep the coordinator informed, and return if it has gone. Call this once the process is listening.
@@ -111,7 +107,7 @@ class CoordinatorClient:
             case messages.GetCanaryStats(rollout):
                 return self.canary_stats(rollout).SerializeToString()
             case messages.Record():
-                self._records.apply(message)
+                self.records.apply(message)
             case messages.Drain():
                 self._drain_signal.drain_requested.set()
         return None

@@ -7,19 +7,19 @@ that all services share.
 import asyncio
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from daybreak.v1.revision_pb2 import FetchBundleRequest
 from daybreak.v1.revision_pb2_grpc import BundlesStub
+from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.registry import open_model
 from daybreak_core.errors import SetupError
 from daybreak_core.hub.bundle import MAX_BYTES, Bundle, bundle_digest, unpack_bundle
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.node import Node
 from daybreak_core.settings import Settings
-from gateway.api_servers.client import CoordinatorClient
-from gateway.observability.metrics import GatewayMetrics
 from gateway.revisions.revision import Revision
 
 # Enough for a large tokenizer over an edge's uplink.
@@ -53,9 +53,7 @@ def open_bundle(
     bundle: Bundle,
     worker: Member,
     settings: Settings,
-    node: Node,
-    metrics: GatewayMetrics,
-    coordinator: CoordinatorClient | None,
+    new_revision: Callable[[Settings, Model, str], Revision],
 ) -> Revision:
     """Build a Revision from the tokenizer and configuration files (`bundle`) downloaded from `worker`.
 
@@ -71,4 +69,4 @@ def open_bundle(
         model = open_model(replace(settings, max_model_len=worker.max_model_len or None))
         positions = model.architecture.max_positions
         model = replace(model, max_model_len=min(positions, limit or positions))
-        return Revision(settings, model, worker.revision, node, metrics, coordinator)
+        return new_revision(settings, model, worker.revision)

@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Coroutine
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import grpc
@@ -19,6 +20,7 @@ from daybreak_core.mesh.node import Node
 from daybreak_core.mesh.traffic_split import TrafficSplit
 from daybreak_core.settings import DEFAULT_REVISION, Settings
 from gateway.api_servers.client import CoordinatorClient
+from gateway.api_servers.records import RecordTables
 from gateway.errors import NotFoundError, UnavailableError, quoted
 from gateway.observability.metrics import GatewayMetrics
 from gateway.revisions.bundles import fetch_bundle, open_bundle
@@ -61,9 +63,13 @@ class Catalog:
         metrics: GatewayMetrics,
         coordinator: CoordinatorClient | None,
     ) -> None:
-        self._settings, self._node, self._metrics, self._coordinator = settings, node, metrics, coordinator
+        self._settings, self._node, self._metrics = settings, node, metrics
+        records = coordinator.records if coordinator else RecordTables()
+        self._new_revision = partial(
+            Revision, node=node, metrics=metrics, coordinator=coordinator, records=records
+        )
         name = settings.revision_name or DEFAULT_REVISION
-        self._own = own = Revision(settings, model, name, node, metrics, coordinator)
+        self._own = own = self._new_revision(settings, model, name)
         # The revisions that the Helm chart lists, if the gateway runs under the chart.
         self.chart = ChartRevisions(ConfigMap(folder)) if (folder := settings.promotions_config_map) else None
         # For each new model that the mounted volume does not list yet: the API server's revision list.
@@ -396,9 +402,7 @@ class Catalog:
                 ("chat_template", "tool_call_parser", "reasoning_parser", "max_model_len")
             )
             settings = replace(settings, **blank)
-        revision = await asyncio.to_thread(
-            open_bundle, bundle, worker, settings, self._node, self._metrics, self._coordinator
-        )
+        revision = await asyncio.to_thread(open_bundle, bundle, worker, settings, self._new_revision)
         same_model = [revision, *(each for each in self.revisions() if each.model.name == worker.model)]
         await asyncio.to_thread(lambda: [each.inputs.tokenizer_fingerprint for each in same_model])
         logger.info("Read %s from %s.", revision, worker.id)

@@ -12,6 +12,7 @@ from daybreak_core.tokenizer.tokenizer import Tokenizer
 from gateway.admission.queue import FairQueue
 from gateway.api_servers.client import CoordinatorClient
 from gateway.api_servers.counts import local_count
+from gateway.api_servers.records import RecordTables
 from gateway.observability.metrics import GatewayMetrics
 from gateway.requests.input_processor import InputProcessor
 from gateway.requests.prompts import PromptBuilder
@@ -50,6 +51,7 @@ class Revision:
         node: Node,
         metrics: GatewayMetrics,
         coordinator: CoordinatorClient | None,
+        records: RecordTables,
     ) -> None:
         self.model, self.name = model, name
         self.created = int(time.time())
@@ -64,7 +66,7 @@ class Revision:
         self.router = Router(node, model.name, name, roles, coordinator.count if coordinator else local_count)
         self.planner = Planner(settings, node, self.router)
         full_name = f"{model.name}:{name}"
-        self.quarantine = Quarantine(self.router, node, full_name, coordinator)
+        self.quarantine = Quarantine(self.router, node, full_name, records)
         self.queue = (
             coordinator.queue(full_name, self.router)
             if coordinator

@@ -12,7 +12,8 @@ A reply is deterministic, so a request that kills a worker does so again at abou
 
 The evidence is kept by tenant and prompt, for up to SUSPICION_SECONDS, so a client that gives up and sends
 again does not reset it. Evidence and bans are in each gateway's memory: only the lock of step 2, one for each
-model revision, is shared. The API servers of one gateway share its evidence, bans and reserved worker.
+model revision, is shared. The API servers of one gateway share its evidence, bans and reserved worker, which
+also outlast a reload of the revision's files.
 """
 
 import asyncio
@@ -29,8 +30,7 @@ from redis.exceptions import RedisError
 from daybreak_core.errors import RequestError
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.node import Node
-from gateway.api_servers.client import CoordinatorClient
-from gateway.api_servers.records import Records
+from gateway.api_servers.records import RecordTables
 from gateway.errors import ServingError
 from gateway.requests.prompts import Prompt
 from gateway.routing.attempts import AttemptError, StepError, TurnedAwayError, run_control
@@ -66,6 +66,8 @@ class _IsolationLock:
 
     def __init__(self, node: Node, name: str, on_change: Callable[[], None]) -> None:
         self._node, self._key, self._on_change = node, f"{node.key_prefix}isolation:{name}", on_change
+        # Not the node's id: a process has two of these while a reloaded revision's earlier requests finish.
+        self.holder = uuid.uuid4().hex
         self._script = node.redis.register_script(_HOLD_LOCK)
         self._task: asyncio.Task[None] | None = None
         self._is_wanted = self.is_held = False
@@ -94,7 +96,7 @@ class _IsolationLock:
 
     async def _hold(self, milliseconds: int) -> bool:
         with contextlib.suppress(RedisError):
-            arguments = [self._node.id, str(milliseconds)]
+            arguments = [self.holder, str(milliseconds)]
             return bool(await self._node.ask_redis(lambda: self._script([self._key], arguments)))
         return True  # Requests must go on while Redis is away.
 
@@ -106,8 +108,8 @@ class Quarantine:
     between.
     """
 
-    def __init__(self, router: Router, node: Node, name: str, coordinator: CoordinatorClient | None) -> None:
-        """Start with no suspected requests. `name` is "MODEL:REVISION", and names the lock in Redis."""
+    def __init__(self, router: Router, node: Node, name: str, tables: RecordTables) -> None:
+        """Start with no suspected requests. `name` is "MODEL:REVISION", and names the lock and the tables."""
         self._router = router
         self._lock = _IsolationLock(node, name, self._announce_isolation)
         self._suspects: list[RetryState] = []  # The first is being isolated, and the rest wait.
@@ -115,12 +117,10 @@ class Quarantine:
         # The workers that were thought alive, and those known to be dead, when that attempt began.
         self._alive: set[Member] = set()
         self._dead: set[Member] = set()
-        table = coordinator.records if coordinator else Records
         # Both by `RetryState.key`. A suspicion is stored as its fields.
-        self._bans, self._suspicions = table(f"bans {name}"), table(f"suspicions {name}")
-        # For each of the gateway's quarantines that holds the lock: its reserved worker's id, if it has one.
-        # A process has two while a reloaded revision's earlier requests finish, so each has a key of its own.
-        self._isolations, self._own_key = table(f"isolations {name}"), (node.id, uuid.uuid4().bytes)
+        self._bans, self._suspicions = tables.open(f"bans {name}"), tables.open(f"suspicions {name}")
+        # For a holder of the lock in this gateway: its reserved worker's id, if it has one.
+        self._isolations, self._own_key = tables.open(f"isolations {name}"), (self._lock.holder, b"")
         self._isolations.subscribe(router.notify)
         self._verdicts: set[asyncio.Task[bool]] = set()  # The event loop holds tasks only weakly.
 

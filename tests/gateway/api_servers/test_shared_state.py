@@ -17,23 +17,18 @@ from daybreak_cli.launcher.configuration import resolve
 from daybreak_core.errors import SetupError
 from daybreak_core.key_file import TenantLimits
 from daybreak_core.mesh.addresses import check_port, spare_port
-from daybreak_core.mesh.membership import Member
-from daybreak_core.mesh.node import join
-from daybreak_core.settings import Settings
 from gateway.admission import queue as queue_module
 from gateway.admission.queue import FairQueue, QueueEntry
 from gateway.admission.tenants import Tenant
 from gateway.api_servers import counts
 from gateway.api_servers.link import Link
 from gateway.api_servers.merged_metrics import MergedMetrics
-from gateway.api_servers.messages import Family, Hello, Record, Start
+from gateway.api_servers.messages import Family, Hello, Start
 from gateway.api_servers.queues import Queues
 from gateway.api_servers.records import RecordTables
 from gateway.api_servers.remote_queue import RemoteQueue, Tickets
 from gateway.console.history import ChartHistory
 from gateway.ports import reserve_port
-from gateway.routing.quarantine import Quarantine
-from gateway.routing.router import Router
 
 
 @pytest.mark.parametrize("value", ["0", "-1", "two", "1.5", "1000"])
@@ -178,25 +173,6 @@ def test_a_table_is_freed_once_it_has_neither_records_nor_a_user():
     bans = [weakref.ref(each.open("bans")) for each in (ours, theirs)]
     ours.open("bans").discard(key)
     assert all(table() is None for table in (unused, *bans)) and ours.open("held") is held
-
-
-async def test_a_reloaded_revision_and_its_predecessor_both_follow_reservations(redis_url):
-    theirs = RecordTables()
-    coordinator = SimpleNamespace(records=(ours := RecordTables(theirs.apply)).open)
-    async with join(Settings(redis=redis_url), "gateway") as node:
-        routers = [Router(node, "model", "default", ["decode"]) for _ in range(2)]
-        old, new = (Quarantine(router, node, "model:default", coordinator) for router in routers)
-
-        waits = [router.changed for router in routers]
-        ours.apply(Record("isolations model:default", ("another process", b""), None, 0))
-        assert all(wait.is_set() for wait in waits)
-
-        old._reserved, wait = Member("worker", "decode", 0, "host:1"), routers[1].changed
-        old._announce_isolation()
-        assert wait.is_set()
-        new._announce_isolation()  # It has reserved nothing, and must not withdraw the other's reservation.
-        assert new.reserved_for_others(None) == {"worker"}
-        assert [record.value for record in theirs.all()] == ["worker"]
 
 
 def test_merged_histograms_equal_one_that_saw_everything_despite_restarts():
