@@ -274,7 +274,7 @@ class StatusResponse(_message.Message):
     kv_saves_pending: _builtins.int
     """Requests whose blocks are still to be copied to lower tiers or store nodes."""
     kv_slowed_fetches: _builtins.int
-    """KV fetch calls that paused because the host was short of cores."""
+    """KV fetch calls that paused for over a tenth of their time, because the host was short of cores."""
     kv_cache_usage: _builtins.float
     """The share of the KV pool that requests and leases hold."""
     can_serve: _builtins.bool

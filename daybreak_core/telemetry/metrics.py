@@ -51,7 +51,7 @@ _COUNTERS = {
     "confirmed_tokens": ("spec_decode_num_accepted_tokens", "Draft tokens that were accepted."),
     "kv_bytes_sent": ("kv_sent_bytes", "KV cache bytes sent to other services."),
     "kv_bytes_received": ("kv_received_bytes", "KV cache bytes received from other services."),
-    "kv_slowed_fetches": ("kv_slowed_fetches", "KV fetch calls that paused for a lack of free cores."),
+    "kv_slowed_fetches": ("kv_slowed_fetches", "KV fetches slowed over 10% by a lack of free cores."),
     "communication_seconds": ("communication_wait_seconds", "A rank's wait for the others, on average."),
     "busy_seconds": ("device_busy_seconds", "Time spent running the model. Its rate is the utilization."),
     "cpu_seconds": ("cpu_seconds", "The CPU time of the service's process."),

@@ -39,11 +39,11 @@ class Backoff:
 
     async def after(self, size: int) -> float:
         """Note that a load has received `size` more bytes, pause if need be, and return for how long."""
-        self._unchecked_bytes += size
+        self._unchecked_bytes, now = self._unchecked_bytes + size, time.monotonic()
         if self._unchecked_bytes >= CHECK_BYTES:
             pause = min(PAUSE_PER_WAIT * self._excess_wait(), MAX_PAUSE_PER_BYTE * self._unchecked_bytes)
-            self._unchecked_bytes, self._resume_at = 0, max(self._resume_at, time.monotonic()) + pause
-        seconds = self._resume_at - time.monotonic()
+            self._unchecked_bytes, self._resume_at = 0, max(self._resume_at, now) + pause
+        seconds = self._resume_at - now
         if seconds < MIN_PAUSE_SECONDS:
             return 0.0
         await asyncio.sleep(seconds)

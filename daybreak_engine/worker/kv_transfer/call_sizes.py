@@ -34,7 +34,7 @@ class CallSizes:
         return max(2 if self.next_size(backs_off) == self._full else 1, self._copies)
 
     def record(self, size: int, was_slowed: bool) -> None:
-        """Shrink later calls if this call of `size` bytes was slowed, or double them if it was not.
+        """Shrink later calls if a call that brought `size` bytes was slowed, or double them if it was not.
 
         A call below the current size doubles nothing, because it does not show that cores are free.
         """

@@ -147,8 +147,9 @@ class PageLoader:
                 group, call = running[0]
                 written = await call
                 running.popleft()
-                self._call_sizes.record(sum(header.size or 0 for header in group), written.was_slowed)
-                for header in group[: written.frames]:
+                arrived = group[: written.frames]
+                self._call_sizes.record(sum(header.size or 0 for header in arrived), written.was_slowed)
+                for header in arrived:
                     yield header, IN_PLACE
                 if written.error:
                     self.failed_peers.add(address)

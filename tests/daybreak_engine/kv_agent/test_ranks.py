@@ -12,7 +12,7 @@ from daybreak.v1.kvstore_pb2 import FetchRequest
 from daybreak_core.errors import SetupError
 from daybreak_core.mesh.rpc import Channels
 from daybreak_core.settings import Settings
-from daybreak_engine.kv_agent.calls import Serve, Settle, Written
+from daybreak_engine.kv_agent.calls import Load, Serve, Settle, Written
 from daybreak_engine.kv_agent.endpoint import rank_addresses
 from kvstore import wire
 from kvstore.client import FetchClient, FetchOptions
@@ -69,6 +69,19 @@ async def test_each_rank_gets_its_shard_and_each_byte_crosses_once(
     await eventually(is_counted)
     assert max(sender.link_bytes, receiver.link_bytes) < size_of(frames) / 2
     assert await fetch_whole(sender.settings, sender.address, frames) == frames
+
+
+@pytest.mark.parametrize(("pause", "was_slowed"), [(1e-9, False), (1e6, True)])
+async def test_a_load_counts_as_slowed_if_any_rank_pauses_for_long(start_worker, pause, was_slowed):
+    sender, receiver = await start_worker("gqa"), await start_worker("gqa", "tp4")
+    sender.hold(frames := random_frames("gqa"), THERE)
+
+    async def after(size):
+        return pause
+
+    receiver.endpoints[3]._agent._backoff.after = after
+    call = Load(0, HERE, [header for header, _ in frames], 0, sender.address, False, 10, backs_off=True)
+    assert await receiver.agents.load(call) == Written(len(frames), was_slowed=was_slowed)
 
 
 async def test_a_load_ends_at_the_first_frame_that_any_rank_lacks(start_worker):
