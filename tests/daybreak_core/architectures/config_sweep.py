@@ -98,7 +98,8 @@ class Sweep:
         self.config = changed(json.loads((source / "config.json").read_text()), base_changes)
         self.write([])
         self.model = open_model(Settings(model=str(folder)))
-        self.prompt, self.inputs, self.image = random_tokens(90), {}, None
+        # With seed 0, two of GLM's router scores tie exactly under one change, and either expert is right.
+        self.prompt, self.inputs, self.image = random_tokens(90, seed=1), {}, None
         if self.model.architecture.vision:
             self.add_image()
         with recorded_reads() as self.reads:
