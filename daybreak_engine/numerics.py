@@ -10,7 +10,7 @@ from daybreak_core.settings import Quantization, Settings
 
 # Increase this whenever an operator's rounding changes, so that cached weights and KV blocks from other
 # versions are not used.
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)

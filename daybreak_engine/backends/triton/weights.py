@@ -9,7 +9,8 @@
 
 In Daybreak's own 4-bit formats, a group's scale has 8 significant bits and a code has 3, so their product is
 exact in float16. The tensor cores therefore multiply by exactly the same weights as the CPU backend. If a
-checkpoint has more precise scales, the product is rounded to float16, as in that format's own kernels.
+checkpoint has zero points or more precise scales, the product is rounded to float16, as in that format's own
+kernels. With float32 activations, the kernel multiplies by the rounding error too.
 """
 
 from dataclasses import dataclass

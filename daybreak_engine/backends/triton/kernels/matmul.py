@@ -80,7 +80,7 @@ def _as_float16(bits):
 
 @triton.jit
 def _decode_nibbles(words, scales, zeros, FP4: tl.constexpr):
-    """Dequantize a tile of packed 4-bit weights to float16 [outputs, inputs], two values at a time.
+    """Unpack a tile of 4-bit weights, two at a time, into float16 [outputs, inputs] levels and their scales.
 
     `words` is [outputs, inputs / 8], and `scales` and `zeros` are [outputs, groups].
     """
@@ -101,7 +101,7 @@ def _decode_nibbles(words, scales, zeros, FP4: tl.constexpr):
         else:
             levels -= _as_float16(zeros.to(tl.int16) + 0x6400)[:, :, None, None, None]
     broadcast = tl.broadcast_to(scales[:, :, None], (OUTPUTS, GROUPS, GROUP))
-    return tl.reshape(levels, (OUTPUTS, GROUPS * GROUP)) * tl.reshape(broadcast, (OUTPUTS, GROUPS * GROUP))
+    return tl.reshape(levels, (OUTPUTS, GROUPS * GROUP)), tl.reshape(broadcast, (OUTPUTS, GROUPS * GROUP))
 
 
 @kernel
@@ -154,9 +154,14 @@ def _multiply(
             at = group * outputs + output
             tile_scales = tl.load(group_scales + at, is_output, 0.0)
             if zeros is None:
-                weights = _decode_nibbles(weights, tile_scales, None, FP4)
+                levels, factors = _decode_nibbles(weights, tile_scales, None, FP4)
             else:
-                weights = _decode_nibbles(weights, tile_scales, tl.load(zeros + at, is_output, 0), FP4)
+                tile_zeros = tl.load(zeros + at, is_output, 0)
+                levels, factors = _decode_nibbles(weights, tile_scales, tile_zeros, FP4)
+            weights = levels * factors
+            if PLANES == 2 and not FP4:  # For float32 activations, add what that product lost to rounding.
+                lost = levels.to(tl.float32) * factors.to(tl.float32) - weights.to(tl.float32)
+                total = dot(lost.to(tl.float16), tl.load(x_at + step * INPUTS), total)
         elif weights.dtype == tl.int8 and not IS_INTEGER:
             weights = _as_float16(weights.to(tl.int16) + 0x6480) - 1152.0
         for plane in tl.static_range(PLANES):
