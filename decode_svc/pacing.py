@@ -4,6 +4,7 @@ The operating system divides the cores evenly between the two. But a decode step
 for four requests as for sixteen, so while prompts queue up, it costs little to delay small steps.
 """
 
+import math
 from collections.abc import Sequence
 
 from daybreak_core.host.resources import cpu_limit
@@ -32,6 +33,7 @@ class Pacer:
 
     def __init__(self) -> None:
         self._running = 0
+        self._last_step_seconds = math.inf
         self._budget = PAUSE_BUDGET_SECONDS
 
     def pause_after(self, step_seconds: float, statuses: Sequence[RequestStatus]) -> float:
@@ -48,6 +50,8 @@ class Pacer:
         if running > self._running:
             self._budget = PAUSE_BUDGET_SECONDS
         self._running = running
+        # A step may have waited for a core. The pause would multiply that delay, so one slow step is ignored.
+        step_seconds, self._last_step_seconds = min(step_seconds, self._last_step_seconds), step_seconds
         if queued <= 0 or not running:
             return 0.0
         pause = min(MAX_PAUSE_SECONDS, self._budget, 2 * step_seconds * queued / running)

@@ -24,6 +24,12 @@ def test_long_prompts_cost_a_reply_a_bounded_delay():
     assert pacer.pause_after(0.05, [RequestStatus.RUNNING, *statuses]) > 0
 
 
+def test_one_slow_step_does_not_lengthen_the_pause_but_two_do():
+    pacer, statuses = Pacer(), [RequestStatus.RUNNING, *[RequestStatus.NEW] * 2]
+    pauses = [pacer.pause_after(step, statuses) for step in (0.01, 0.05, 0.01, 0.05, 0.05)]
+    assert pauses == pytest.approx([0.02, 0.02, 0.02, 0.02, 0.1])
+
+
 def test_only_workers_that_share_cores_give_way(monkeypatch):
     monkeypatch.setattr("decode_svc.pacing.cpu_limit", lambda: 8)
     options = [{}, {"threads": 4}, {"prefill": 0}, {"role": "decode"}]
