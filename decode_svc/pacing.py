@@ -39,11 +39,11 @@ class Pacer:
     def pause_after(self, step_seconds: float, statuses: Sequence[RequestStatus]) -> float:
         """Return the seconds to pause after a decode step, given its duration and all requests' statuses.
 
-        The pause is proportional to the step's duration and to the number of requests that wait for prefill,
-        divided by the number that are decoding. It is 0 if none is decoding. The first waiting request is not
-        counted, so a single prompt, however long, causes no pause. A pause is at most `MAX_PAUSE_SECONDS`,
-        and is charged to a budget of `PAUSE_BUDGET_SECONDS`, which refills when the number of decoding
-        requests grows.
+        The pause is proportional to the shorter of the last two steps, and to the number of requests that
+        wait for prefill, divided by the number that are decoding. It is 0 if none is decoding. The first
+        waiting request is not counted, so a single prompt, however long, causes no pause. A pause is at most
+        `MAX_PAUSE_SECONDS`, and is charged to a budget of `PAUSE_BUDGET_SECONDS`, which refills when the
+        number of decoding requests grows.
         """
         queued = statuses.count(RequestStatus.NEW) + statuses.count(RequestStatus.LOADING_KV) - 1
         running = statuses.count(RequestStatus.RUNNING)

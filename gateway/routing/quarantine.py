@@ -66,7 +66,7 @@ class _IsolationLock:
 
     def __init__(self, node: Node, name: str, on_change: Callable[[], None]) -> None:
         self._node, self._key, self._on_change = node, f"{node.key_prefix}isolation:{name}", on_change
-        # Not the node's id: a process has two of these while a reloaded revision's earlier requests finish.
+        # The node's id is not unique enough: during a reload, the old and new revision each have a lock.
         self.holder = uuid.uuid4().hex
         self._script = node.redis.register_script(_HOLD_LOCK)
         self._task: asyncio.Task[None] | None = None
